@@ -1,0 +1,17 @@
+"""The C extensions. Both are optional: without a compiler the package installs, and says it is slower."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+KERNEL = Extension(
+    "streamdata.imaging._kernel",
+    sources=sorted(glob("streamdata/imaging/native/*.c")),
+    depends=glob("streamdata/imaging/native/*.h"),
+    # Without fused multiply-add, every processor gives the same bits.
+    extra_compile_args=["-O3", "-fno-wrapv", "-ffp-contract=off"],
+    optional=True,
+)
+PREAD = Extension("streamdata.storage._pread", sources=["streamdata/storage/pread.c"], optional=True)
+
+setup(ext_modules=[KERNEL, PREAD])
