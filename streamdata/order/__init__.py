@@ -1,0 +1,1 @@
+"""Which sample comes when, as arithmetic: no I/O and no torch."""

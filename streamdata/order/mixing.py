@@ -1,0 +1,49 @@
+"""Shares of an epoch: how many draws each source gets, and at which positions."""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from streamdata.order.hashing import Ints
+
+
+def apportion(weights: Sequence[float], total: int) -> list[int]:
+    """Whole numbers in proportion to `weights` that sum to `total`, by largest remainder."""
+    whole = sum(map(Fraction, weights))
+    shares = [Fraction(weight) * total / whole for weight in weights]
+    quotas = [int(share) for share in shares]
+    by_remainder = sorted(range(len(shares)), key=lambda source: quotas[source] - shares[source])
+    for source in by_remainder[: total - sum(quotas)]:
+        quotas[source] += 1
+    return quotas
+
+
+def interleave(positions: Ints, quotas: Sequence[int]) -> Iterator[tuple[int, Ints, Ints]]:
+    """Yields each source, which of `positions` fall to it, and their numbers among its draws.
+
+    The sources are halved again and again, and each halving deals out positions as evenly as whole
+    numbers allow. So in any stretch a source is less than ceil(log2(sources)) from its exact share.
+    """
+
+    def deal(first: int, last: int, where: Ints, draws: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+        if not where.size:
+            return
+        if last - first == 1:
+            yield first, where, draws
+            return
+        middle = (first + last) // 2
+        share, total = sum(quotas[first:middle]), sum(quotas[first:last])
+        before = _scale(draws, share, total)
+        left = _scale(draws + 1, share, total) > before
+        yield from deal(first, middle, where[left], before[left])
+        yield from deal(middle, last, where[~left], (draws - before)[~left])
+
+    return deal(0, len(quotas), np.arange(len(positions)), positions)
+
+
+def _scale(x: Ints, numerator: int, denominator: int) -> Ints:
+    """`x * numerator // denominator`, exact even where the product overflows 64 bits."""
+    estimate = (x * (numerator / denominator)).astype(np.int64)
+    # Both products wrap around, but their difference is small, so it is right.
+    return estimate + (x * numerator - estimate * denominator) // denominator

@@ -1,0 +1,36 @@
+"""Keyed permutations that answer for any element without building the whole."""
+
+import numpy as np
+
+from streamdata.order.hashing import Ints, Words, hash_words, scramble
+
+_ROUNDS = 8
+
+
+def permute(elements: Ints, size: int | Ints, key: int | Words) -> Ints:
+    """Where the permutation of `range(size)` named by `key` sends each element.
+
+    Sizes and keys may differ from element to element. This is a Feistel network over a rectangle
+    just large enough for `size`; the few results that fall outside go through it again.
+    """
+    sizes = np.broadcast_to(np.asarray(size, np.uint64), elements.shape)
+    keys = np.broadcast_to(np.asarray(key, np.uint64), elements.shape)
+    result = _feistel(elements.astype(np.uint64), sizes, keys)
+    while (outside := np.flatnonzero(result >= sizes)).size:
+        result[outside] = _feistel(result[outside], sizes[outside], keys[outside])
+    return result.astype(np.int64)
+
+
+def shuffled(count: int, key: int) -> Ints:
+    """A whole permutation of `range(count)`."""
+    return np.argsort(hash_words(key, np.arange(count)), kind="stable")
+
+
+def _feistel(elements: Words, sizes: Words, keys: Words) -> Words:
+    width = np.ceil(np.sqrt(sizes)).astype(np.uint64)
+    height = (sizes + width - 1) // width
+    row, column = np.divmod(elements, width)
+    for turn in range(0, _ROUNDS, 2):
+        row = (row + (scramble(keys + (turn << 40) + column) >> 1)) % height
+        column = (column + (scramble(keys + (turn + 1 << 40) + row) >> 1)) % width
+    return row * width + column

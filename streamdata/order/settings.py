@@ -1,0 +1,62 @@
+"""The kinds of order, and the defaults of their settings."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from streamdata.errors import suggest, whole_number
+
+_KINDS = ("auto", "random", "quasi_random", "partition")
+_MOST_LANES = 128
+_SHARDS_FOR_A_LANE = 16
+# What a global batch should draw from at least, where the dataset is four times as large.
+_SHARDS_IN_PLAY = 32
+_SAMPLES_IN_PLAY = 32_768
+
+
+@dataclass(frozen=True)
+class Order:
+    """How a loader shuffles.
+
+    - `random` is a true permutation of the dataset.
+    - `quasi_random` shuffles the shards, cuts their run into `lanes`, and shuffles windows of about
+      `window` samples within each lane, so that a node needs few shards at a time.
+    - `partition` gives each rank a fixed random part, reshuffled every epoch.
+    - `auto` is `quasi_random` for URLs, network file systems and data larger than memory, or when
+      `lanes` or `window` is given, and `random` otherwise.
+    """
+
+    kind: str = "auto"
+    _: KW_ONLY
+    lanes: int | None = None
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in _KINDS:
+            raise ValueError(f"There is no order {self.kind!r}. {suggest(str(self.kind), _KINDS)}")
+        for name in ("lanes", "window"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
+                if self.kind in ("random", "partition"):
+                    raise ValueError(f"{name} is a setting of quasi_random order, not of {self.kind}.")
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """An order with nothing left to choose. Lanes and windows are listed by source."""
+
+    kind: str  # "sequential", or a kind of `Order` other than "auto"
+    seed: int
+    lanes: tuple[int, ...]
+    windows: tuple[int, ...]
+
+
+def default_lanes(shards: int) -> int:
+    """Each lane's edge cuts a shard, which is then fetched twice: keep that to one in sixteen."""
+    most = max(1, min(_MOST_LANES, shards // _SHARDS_FOR_A_LANE))
+    return 1 << (most.bit_length() - 1)
+
+
+def default_window(samples: int, shards: int, lanes: int) -> int:
+    """Whole shards: as few as still give a global batch enough to draw from."""
+    shard = max(1, samples // max(1, shards))
+    in_play = min(max(_SHARDS_IN_PLAY * shard, _SAMPLES_IN_PLAY), samples // 4)
+    return shard * max(1, -(-in_play // (lanes * shard)))

@@ -1,0 +1,38 @@
+"""Cutting an epoch's positions into steps, and a step into the ranks' batches."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The steps of one pass over the positions from `start` to `length`."""
+
+    length: int
+    batch_size: int
+    world_size: int
+    drop_last: bool
+    start: int = 0
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
+
+    def __len__(self) -> int:
+        full, tail = divmod(self.length - self.start, self.global_batch)
+        return full + (tail > 0 and not self.drop_last)
+
+    def positions(self, step: int) -> range:
+        """The positions of a step, over all ranks."""
+        return range(self._edge(step), self._edge(step + 1))
+
+    def share(self, step: int, ranks: range) -> slice:
+        """The part of a step that goes to some consecutive ranks."""
+        each, extra = divmod(len(self.positions(step)), self.world_size)
+        return slice(*(rank * each + min(rank, extra) for rank in (ranks.start, ranks.stop)))
+
+    def _edge(self, step: int) -> int:
+        edge = min(self.start + step * self.global_batch, self.length)
+        # A tail too short to reach every rank borrows one sample a rank from the step before.
+        if 0 < self.length - edge < self.world_size and step and self.batch_size > 1 and not self.drop_last:
+            return edge - self.world_size
+        return edge
