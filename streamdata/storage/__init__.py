@@ -1,0 +1,1 @@
+"""Bytes by path or URL."""

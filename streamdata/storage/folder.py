@@ -1,0 +1,100 @@
+"""A place that holds files, and the local kind of it."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+CHUNK = 1 << 20
+
+_NETWORK_FILE_SYSTEMS = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|9p|fuse\..*")
+
+
+class Stamp(NamedTuple):
+    """Changes when a file does."""
+
+    size: int | None
+    version: str
+
+
+Listing = dict[str, Stamp | None]
+
+
+class Folder(Protocol):
+    """Names are relative to the folder, with slashes. A missing file is a `FileNotFoundError`."""
+
+    is_remote: bool
+
+    def show(self, name: str = "") -> str:
+        """The path or URL as the user wrote it, without secrets."""
+
+    def identify(self, name: str = "") -> str:
+        """The same, but independent of the working directory."""
+
+    def list(self, depth: int | None) -> Listing | None:
+        """The files down to `depth` levels, with stamps where these are free. None if it cannot list."""
+
+    def stamp(self, name: str) -> Stamp: ...
+
+    def chunks(
+        self, name: str, start: int = 0, stop: int | None = None, expect: Stamp | None = None
+    ) -> Iterator[bytes]:
+        """A file's bytes, or a range of them, as long as it still has the stamp `expect`."""
+
+
+def is_hidden(name: str) -> bool:
+    """What tools and operating systems leave lying around."""
+    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+
+
+class LocalFolder:
+    is_remote = False
+
+    def __init__(self, path: str) -> None:
+        self._shown, self.path = path, os.path.abspath(path)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LocalFolder) and vars(self) == vars(other)
+
+    def show(self, name: str = "") -> str:
+        return os.path.join(self._shown, name) if name else self._shown or "."
+
+    def identify(self, name: str = "") -> str:
+        return os.path.normpath(os.path.join(self.path, name))
+
+    def list(self, depth: int | None) -> Listing:
+        def walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+            if (real := os.path.realpath(folder)) in above:  # A link to one of its own parents.
+                return
+            with os.scandir(folder) as found:
+                entries = [entry for entry in found if not is_hidden(entry.name)]
+            for entry in entries:
+                # Asking a link what it is costs a round trip, which 200,000 linked shards cannot afford.
+                if (entry.name.endswith(".tar") and entry.is_symlink()) or not entry.is_dir():
+                    yield prefix + entry.name
+                elif (depth is None or len(above) + 1 < depth) and entry.name != "lost+found":
+                    yield from walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+
+        return dict.fromkeys(walk(self.path, "", ()))
+
+    def stamp(self, name: str) -> Stamp:
+        status = os.stat(self.identify(name))
+        return Stamp(status.st_size, str(status.st_mtime_ns))
+
+    def chunks(
+        self, name: str, start: int = 0, stop: int | None = None, expect: Stamp | None = None
+    ) -> Iterator[bytes]:
+        with open(self.identify(name), "rb") as file:
+            file.seek(start)
+            while chunk := file.read(CHUNK if stop is None else min(CHUNK, stop - file.tell())):
+                yield chunk
+
+    def is_on_network(self) -> bool:
+        real, kinds = Path(self.path).resolve(), {}
+        with suppress(OSError), open("/proc/mounts", errors="surrogateescape") as mounts:
+            for _, point, kind, *_ in map(str.split, mounts):
+                kinds[point.replace("\\040", " ")] = kind
+        kind = next((kinds[str(path)] for path in (real, *real.parents) if str(path) in kinds), "")
+        return bool(_NETWORK_FILE_SYSTEMS.fullmatch(kind))

@@ -1,0 +1,83 @@
+/* Reads many spans of many files for one release of the GIL.
+ *
+ * In Python each open, read and close would hand the GIL over, and wait for it again behind the
+ * training thread. `_pread.pyi` documents the call. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <fcntl.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+typedef struct {
+    const char *path;
+    long long offset;
+    Py_ssize_t size, done;
+    char *data;
+} Span;
+
+/* Takes what the page cache has, and asks the disk for the rest, so that all spans wait together. */
+static void start_reading(int file, Span *span) {
+#if defined(RWF_NOWAIT)
+    ssize_t got = preadv2(file, &(struct iovec){span->data, span->size}, 1, span->offset, RWF_NOWAIT);
+    if (got > 0) span->done = got;
+    if (span->done < span->size) posix_fadvise(file, span->offset, span->size, POSIX_FADV_WILLNEED);
+#endif
+}
+
+static void finish_reading(int file, Span *span) {
+    while (span->done < span->size) {
+        ssize_t got = pread(file, span->data + span->done, span->size - span->done, span->offset + span->done);
+        if (got <= 0) return;
+        span->done += got;
+    }
+}
+
+static void for_unread(Span *spans, Py_ssize_t count, void (*action)(int, Span *)) {
+    const char *path = NULL;
+    int file = -1;
+    for (Span *span = spans; span < spans + count; span++) {
+        if (span->done == span->size) continue;
+        if (span->path != path) {
+            if (file >= 0) close(file);
+            file = open(path = span->path, O_RDONLY | O_CLOEXEC);
+        }
+        if (file >= 0) action(file, span);
+    }
+    if (file >= 0) close(file);
+}
+
+static PyObject *read_all(PyObject *self, PyObject *arguments) {
+    PyObject *requests;
+    if (!PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &requests)) return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(requests);
+    Span *spans = PyMem_Calloc(count + 1, sizeof(Span));
+    PyObject *results = spans ? PyList_New(count) : PyErr_NoMemory();
+    for (Py_ssize_t i = 0; results && i < count; i++) {
+        Span *span = &spans[i];
+        PyObject *path, *data = NULL;
+        if (PyArg_ParseTuple(PyTuple_GET_ITEM(requests, i), "SLn", &path, &span->offset, &span->size) &&
+            (data = PyBytes_FromStringAndSize(NULL, span->size))) {
+            span->path = PyBytes_AS_STRING(path), span->data = PyBytes_AS_STRING(data);
+            PyList_SET_ITEM(results, i, data);
+        } else {
+            Py_CLEAR(results);
+        }
+    }
+    if (results) {
+        Py_BEGIN_ALLOW_THREADS
+        for_unread(spans, count, start_reading);
+        for_unread(spans, count, finish_reading);
+        Py_END_ALLOW_THREADS
+        for (Py_ssize_t i = 0; i < count; i++)
+            if (spans[i].done < spans[i].size) PyList_SetItem(results, i, Py_NewRef(Py_None));
+    }
+    PyMem_Free(spans);
+    return results;
+}
+
+static PyMethodDef methods[] = {{"read_all", read_all, METH_VARARGS, NULL}, {0}};
+
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_pread", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__pread(void) { return PyModule_Create(&module); }

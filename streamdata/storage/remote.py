@@ -1,0 +1,89 @@
+"""A folder behind a URL."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from streamdata.storage.folder import Listing, Stamp
+from streamdata.storage.http import HttpTransport
+from streamdata.storage.retry import Retries
+from streamdata.storage.transport import FsspecTransport, Transport
+from streamdata.storage.urls import is_http, redact
+
+T = TypeVar("T")
+
+_END_OF_TAR = bytes(1024)
+
+
+class RemoteFolder:
+    """Retries what its transport fails at. The URL's tail and the options never leave this object."""
+
+    is_remote = True
+
+    def __init__(self, head: str, tail: str, options: Mapping[str, Any]) -> None:
+        self._head = head if head.endswith("/") else head + "/"
+        self._tail = tail
+        self._shown = redact(self._head), redact(tail) if tail.startswith("::") else ""
+        self._transport: Transport = (HttpTransport if is_http(head) else FsspecTransport)(options)
+        self._secrets = sorted(filter(None, [tail, *_texts_in(options)]), key=len, reverse=True)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RemoteFolder) and self._url("") == other._url("")
+
+    def show(self, name: str = "") -> str:
+        head, archive = self._shown
+        return (head + name if name else head.removesuffix("/")) + archive
+
+    identify = show
+
+    def list(self, depth: int | None) -> Listing | None:
+        return self._retried("", lambda url: self._transport.list(url, depth))
+
+    def stamp(self, name: str) -> Stamp:
+        return self._retried(name, self._transport.stamp)
+
+    def chunks(
+        self, name: str, start: int = 0, stop: int | None = None, expect: Stamp | None = None
+    ) -> Iterator[bytes]:
+        retries, reached, ending = Retries(self.show(name), self._secrets), start, b""
+        size = expect.size if expect else None
+        end = size if stop is None else stop if size is None else min(stop, size)
+        while True:
+            before = reached
+            try:
+                for chunk in self._transport.stream(self._url(name), reached, stop, expect):
+                    reached += len(chunk)
+                    ending = (ending + chunk[-len(_END_OF_TAR) :])[-len(_END_OF_TAR) :]
+                    retries.failures = 0
+                    yield chunk
+                # With no length, a cut looks like the end. Unless a tar ends there, ask for more.
+                unsure = size is None and reached > before and ending != _END_OF_TAR
+                if reached == end or (size is None and not unsure):
+                    return
+                if unsure:
+                    continue
+                failure: Exception = ConnectionError("the body ended early")
+            except Exception as error:
+                failure = error
+            retries.wait_or_raise(failure)
+
+    def _url(self, name: str) -> str:
+        return self._head + name + self._tail
+
+    def _retried(self, name: str, attempt: Callable[[str], T]) -> T:
+        retries = Retries(self.show(name), self._secrets)
+        while True:
+            try:
+                return attempt(self._url(name))
+            except Exception as error:
+                failure = error
+            retries.wait_or_raise(failure)
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """The strings among storage options that may be secret: all but addresses and short words."""
+    if isinstance(value, str):
+        if len(value) >= 6 and not is_http(value):
+            yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(inner)

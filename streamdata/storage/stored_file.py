@@ -1,0 +1,66 @@
+"""One shard's bytes, wherever and however they are stored."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import BinaryIO
+
+from streamdata.errors import ShardError
+from streamdata.storage.cache import Cache, Entry
+from streamdata.storage.compression import SIGNATURE_BYTES, inflate, opener_for
+from streamdata.storage.files import digest
+from streamdata.storage.folder import Folder, Stamp
+
+
+class StoredFile:
+    __slots__ = ("_stamp", "cache", "folder", "name", "path", "shown")
+
+    def __init__(self, folder: Folder, name: str, cache: Cache, stamp: Stamp | None = None) -> None:
+        self.folder, self.name, self.cache, self._stamp = folder, name, cache, stamp
+        self.shown = folder.show(name)
+        self.path = b""  # Where `open` last found the plain bytes. The cache may have dropped them since.
+
+    @property
+    def stamp(self) -> Stamp:
+        """The file's stamp when it was first asked for."""
+        if self._stamp is None:
+            with self.blamed():
+                self._stamp = self.folder.stamp(self.name)
+        return self._stamp
+
+    @property
+    def uses_cache(self) -> bool:
+        """As far as can be told without opening it."""
+        return self.folder.is_remote or self.name.lower().endswith(("gz", "bz", "bz2", "xz"))
+
+    @property
+    def cache_entry(self) -> Entry:
+        return Entry(self.cache, digest(self.folder.identify(self.name), *self.stamp), self.shown)
+
+    @contextmanager
+    def open(self, *, urgent: bool = True) -> Iterator[BinaryIO]:
+        """The plain bytes as a local file, downloaded and inflated into the cache if need be."""
+        with self.blamed(), ExitStack() as stack:
+            if not self.folder.is_remote:
+                path = self.folder.identify(self.name)
+                file: BinaryIO = stack.enter_context(open(path, "rb", buffering=0))
+            if self.folder.is_remote or opener_for(os.pread(file.fileno(), SIGNATURE_BYTES, 0)):
+                entry = self.cache_entry
+                file = stack.enter_context(entry.open(self._plain_chunks, self.stamp.size or 0, urgent=urgent))
+                path = str(entry.path)
+            self.path = os.fsencode(path)
+            yield file
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Turns I/O errors into errors that name this shard."""
+        try:
+            yield
+        except FileNotFoundError:
+            raise ShardError.of(self.shown, "is missing") from None
+        except OSError as error:
+            problem = f"cannot be read: {error.strerror or error}"
+            raise ShardError.of(self.shown, problem, "Check the file and its disk") from error
+
+    def _plain_chunks(self) -> Iterator[bytes]:
+        return inflate(self.folder.chunks(self.name, expect=self.stamp), self.shown)
