@@ -1,0 +1,1 @@
+"""From a name, path or URL to samples that can be read in any order."""

@@ -1,0 +1,75 @@
+"""From what a user asks for, a name or paths, to the locations that hold it."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from streamdata.datasets.location import FFCV_NAME, TAR_NAME, Location, join, parse_location
+from streamdata.datasets.registry import Entry, load_registry
+from streamdata.errors import NotFoundError, suggest
+from streamdata.storage.patterns import has_braces, is_glob
+from streamdata.storage.urls import is_url, split_locations
+
+PathLike = str | os.PathLike[str]
+
+
+class Catalog:
+    """The registry, under one data root."""
+
+    def __init__(
+        self, root: PathLike | None, registry: PathLike | None, storage_options: Mapping[str, Any] | None
+    ) -> None:
+        self._root = os.fspath(root or "")
+        self._storage_options = storage_options or {}
+        self.entries = load_registry(registry)
+
+    def resolve(self, wanted: PathLike | Iterable[PathLike]) -> list[tuple[str | None, Entry]]:
+        """Registry entries with their names, and a nameless entry for each run of paths."""
+        resolved: list[tuple[str | None, Entry | list[str]]] = []
+        for item in [wanted] if isinstance(wanted, str | os.PathLike) else wanted:
+            for text in split_locations(item) if isinstance(item, str) else [os.fspath(item)]:
+                if isinstance(item, str) and self._is_name(text):
+                    resolved.append((text.lower(), self.entries[text.lower()]))
+                elif resolved and isinstance(paths := resolved[-1][1], list):
+                    paths.append(text)
+                else:
+                    resolved.append((None, [text]))
+        if not resolved:
+            raise ValueError("No dataset is named: the list is empty.")
+        return [(name, Entry(shards=tuple(what)) if isinstance(what, list) else what) for name, what in resolved]
+
+    def locations(self, entry: Entry) -> list[Location]:
+        base = join(self._root, entry.root or "")
+        texts = [text for pattern in entry.shards or [""] for text in split_locations(pattern)]
+        return _merged([parse_location(join(base, text), self._storage_options) for text in texts])
+
+    def _is_name(self, text: str) -> bool:
+        def exists(path: str) -> bool:
+            return not is_url(path) and os.path.lexists(os.path.expanduser(path))
+
+        if text.lower() in self.entries:
+            entry = self.entries[text.lower()]
+            # With no root, a folder in the working directory that only happens to have the name wins.
+            return bool(self._root or not entry.root or is_url(entry.root) or exists(entry.root) or not exists(text))
+        is_path = (
+            "/" in text or has_braces(text) or is_glob(text) or TAR_NAME.fullmatch(text) or FFCV_NAME.fullmatch(text)
+        )
+        path = join(self._root, text)
+        if is_path or exists(path):
+            return False
+        remote = " For a folder under a URL, end it with a slash." if is_url(path) else ""
+        raise NotFoundError(
+            f"{text!r} is not in the registry, nor is it a file or folder. {suggest(text, self.entries)}{remote}"
+        )
+
+
+def _merged(locations: Sequence[Location]) -> list[Location]:
+    """Joins runs of files in one folder, so that a long list of them costs one listing."""
+    merged: list[Location] = []
+    for location in locations:
+        last = merged[-1] if merged else None
+        if last and last.patterns and location.patterns and last.folder == location.folder:
+            last.patterns.extend(location.patterns)
+        else:
+            merged.append(location)
+    return merged

@@ -1,0 +1,50 @@
+"""Finding the samples that a list of keys names."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from streamdata.datasets.skipped_shard import SkippedShard
+from streamdata.datasets.source import Source
+from streamdata.errors import DataError, warn
+
+
+def select_keys(sources: Sequence[Source], keys: Iterable[str]) -> list[Source]:
+    """A key may be whole, or lack any of its leading folders, down to the bare stem."""
+    if isinstance(keys, str | bytes):
+        raise TypeError("select_keys takes many keys. For a file of them, pass its lines.")
+    wanted = {_as_text(key) for key in keys} - {""}
+    folders = {key[:end] for key in {key.rpartition("/")[0] + "/" for key in wanted} for end in _after_slashes(key)}
+    found: set[str] = set()
+    selected = []
+    for source in sources:
+        kept = np.zeros(source.starts[-1], bool)
+        for shard, start in zip(source.shards, source.starts.tolist()):
+            paths = (f"{shard.file.shown}/", f"{shard.file.folder.identify(shard.file.name)}/")
+            prefixes = {path[cut:] for path in paths for cut in (0, *_after_slashes(path))} & folders
+            stems = list(shard.stems())
+            for prefix in ("", *prefixes):
+                rows = [row for row, stem in enumerate(stems) if prefix + stem in wanted]
+                kept[start + np.array(rows, np.int64)] = True
+                found.update(prefix + stems[row] for row in rows)
+        selected.append(source.select(np.flatnonzero(kept if source.selection is None else kept[source.selection])))
+
+    if unmatched := wanted - found:
+        problem = f"{len(unmatched):,} of {len(wanted):,} keys match no sample, such as {min(unmatched)!r}."
+        if not found:
+            shards = (shard for source in sources for shard in source.shards if not isinstance(shard, SkippedShard))
+            example = next((shard.key(0) for shard in shards if shard.count), "<shard>/<stem>")
+            raise DataError(f"{problem}\nKeys here look like {example!r}; leading folders may be left out.")
+        warn(problem)
+    return selected
+
+
+def _as_text(key: str | bytes) -> str:
+    """A line of a file counts as the key that it holds."""
+    if not isinstance(key, str | bytes):
+        raise TypeError(f"A key is a text, not {key!r}. For positions, use select.")
+    return (key if isinstance(key, str) else key.decode()).rstrip("\r\n").removeprefix("\ufeff")
+
+
+def _after_slashes(text: str) -> list[int]:
+    return [at + 1 for at, character in enumerate(text) if character == "/"]

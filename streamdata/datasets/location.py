@@ -1,0 +1,71 @@
+"""Taking a path, pattern or URL apart into a folder and what to take from it."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from streamdata.errors import NotFoundError
+from streamdata.storage.folder import Folder, LocalFolder
+from streamdata.storage.patterns import expand_braces, has_braces, is_glob
+from streamdata.storage.remote import RemoteFolder
+from streamdata.storage.urls import is_url, split_tail
+
+TAR_NAME = re.compile(r".*\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)", re.IGNORECASE | re.DOTALL)
+FFCV_NAME = re.compile(r".*\.(beton|ffcv)(\.gz)?", re.IGNORECASE | re.DOTALL)
+
+_LAYOUT = "Shards are expected in it, at any depth: 00000.tar, 00001.tar and so on."
+
+
+@dataclass(frozen=True)
+class Location:
+    folder: Folder
+    patterns: list[str] | None  # Names or globs within the folder. None takes all its shards.
+
+
+def parse_location(text: str, storage_options: Mapping[str, Any]) -> Location:
+    text = text.removeprefix("file://")
+    return _remote(text, storage_options) if is_url(text) else _local(os.path.expanduser(text))
+
+
+def join(base: str, relative: str) -> str:
+    """A path or URL under another. One that is absolute stands alone."""
+    if not base or is_url(relative) or relative.startswith(("/", "~")):
+        return relative
+    head, tail = split_tail(base) if is_url(base) else (base, "")
+    return f"{head.removesuffix('/')}/{relative}{tail}" if relative else base
+
+
+def missing_folder(shown: str) -> NotFoundError:
+    return NotFoundError(f"There is no folder {shown}.\n{_LAYOUT}")
+
+
+def empty_folder(shown: str) -> NotFoundError:
+    return NotFoundError(f"There are no tar shards in {shown}.\n{_LAYOUT}")
+
+
+def _local(path: str) -> Location:
+    if os.path.isdir(path):
+        return Location(LocalFolder(path.rstrip("/") or path), None)
+    # What exists is taken literally, whatever brackets or braces its name holds.
+    folder, name = os.path.split(path)
+    while folder and not os.path.isdir(folder):
+        folder, parent = os.path.split(folder)
+        name = f"{parent}/{name}"
+    if os.path.lexists(path) or not (has_braces(name) or is_glob(name)):
+        if not (os.path.lexists(path) or TAR_NAME.fullmatch(name) or FFCV_NAME.fullmatch(name)):
+            raise missing_folder(path)
+        return Location(LocalFolder(folder), [name])
+    return Location(LocalFolder(folder), expand_braces(name))
+
+
+def _remote(url: str, options: Mapping[str, Any]) -> Location:
+    head, tail = split_tail(url)
+    protocol, _, path = head.rpartition("://")
+    parts = path.split("/")
+    is_file = TAR_NAME.fullmatch(parts[-1]) or FFCV_NAME.fullmatch(parts[-1])
+    varying = (at for at, part in enumerate(parts) if "{" in part or (is_glob(part) and (at or "*" in part)))
+    cut = next(varying, len(parts) - 1 if is_file else len(parts))
+    folder = RemoteFolder(f"{protocol}://{'/'.join(parts[:cut])}", tail, options)
+    return Location(folder, expand_braces("/".join(parts[cut:])) if parts[cut:] else None)

@@ -1,0 +1,115 @@
+"""`open_dataset`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from streamdata.datasets import index
+from streamdata.datasets.blend import Blend
+from streamdata.datasets.catalog import Catalog, PathLike
+from streamdata.datasets.counting import count_samples
+from streamdata.datasets.dataset import Dataset, chain, mix
+from streamdata.datasets.ffcv_shard import FfcvShard
+from streamdata.datasets.location import FFCV_NAME, TAR_NAME, Location
+from streamdata.datasets.registry import Entry
+from streamdata.datasets.shard import Shard
+from streamdata.datasets.side_files import CLASS_NAMES, TEMPLATES, SideFiles
+from streamdata.datasets.skip_list import SkipList
+from streamdata.datasets.skipped_shard import SkippedShard
+from streamdata.datasets.source import Source
+from streamdata.datasets.survey import Survey, survey
+from streamdata.datasets.tar_shard import TarShard
+from streamdata.errors import ConfigError, warn
+from streamdata.formats.ffcv import looks_like_ffcv
+from streamdata.formats.fields import Places
+from streamdata.storage.cache import Cache
+from streamdata.storage.folder import LocalFolder
+from streamdata.storage.stored_file import StoredFile
+
+
+def open_dataset(
+    source: PathLike | Iterable[PathLike],
+    *,
+    root: PathLike | None = None,
+    split: str | None = None,
+    registry: PathLike | None = None,
+    skip_shards: Iterable[PathLike] = (),
+    storage_options: Mapping[str, Any] | None = None,
+    cache: Cache | None = None,
+) -> Dataset:
+    """Opens tar shards or FFCV files for reading in any order.
+
+    Args:
+        source: A name in the registry, a folder, file, glob, brace range or URL; or a list of these,
+            which are laid end to end.
+        root: The folder or URL that the registry's roots, and relative paths, are under.
+        split: Which split to take from a folder that holds several.
+        registry: A YAML file of further entries; by default `STREAMDATA_REGISTRY`.
+        skip_shards: Damaged or missing shards. They keep their positions, so that saved states
+            still load, and their samples are treated as bad.
+        storage_options: For the fsspec back end, such as an endpoint or a profile.
+        cache: Where this node keeps remote and compressed shards.
+    """
+    opener = _Opener(Catalog(root, registry, storage_options), split, SkipList(skip_shards), cache or Cache())
+    dataset = opener.open(source, within=())
+    opener.skip_list.check()
+    return dataset
+
+
+def make_shard(found: Survey, name: str, places: Places, cache: Cache) -> TarShard | FfcvShard:
+    found.check_present(name)
+    file = StoredFile(found.folder, name, cache, (found.listing or {}).get(name))
+    if not TAR_NAME.fullmatch(name):
+        with file.open() as local:
+            if FFCV_NAME.fullmatch(name) or looks_like_ffcv(os.pread(local.fileno(), 2, 0)):
+                return FfcvShard(file, places)
+    return TarShard(file, places, found.side_files.stored.get(name), found.side_files.claims.get(name))
+
+
+class _Opener:
+    def __init__(self, catalog: Catalog, split: str | None, skip_list: SkipList, cache: Cache) -> None:
+        self._catalog, self._split, self.skip_list, self._cache = catalog, split, skip_list, cache
+
+    def open(self, wanted: PathLike | Iterable[PathLike], within: tuple[str, ...]) -> Dataset:
+        entries = self._catalog.resolve(wanted)
+        is_only = len(entries) == 1 and not within
+        return chain([self._entry(name, entry, within, is_only) for name, entry in entries])
+
+    def _entry(self, name: str | None, entry: Entry, within: tuple[str, ...], is_only: bool) -> Dataset:
+        if name and entry.mix:
+            if name in within:
+                raise ConfigError(f"The registry's mix {name} contains itself: {' > '.join([*within, name])}.")
+            parts = [self.open(part, (*within, name)) for part in entry.mix.names]
+            if not (entry.mix.weights or entry.mix.repeats or entry.length):
+                return chain(parts)
+            try:
+                return mix(parts, weights=entry.mix.weights, repeats=entry.mix.repeats, length=entry.length)
+            except ValueError as error:
+                raise ConfigError(f"In the registry's mix {name}: {error}") from None
+        locations = self._catalog.locations(entry)
+        dataset = chain([self._location(one, entry, is_only and len(locations) == 1) for one in locations])
+        if entry.length not in (None, len(dataset)):
+            warn(f"{name} has {len(dataset):,} samples; the registry expects {entry.length:,}. The real count is used.")
+        return dataset
+
+    def _location(self, location: Location, entry: Entry, is_only: bool) -> Dataset:
+        gone = self.skip_list.names_in(location.folder, is_only_folder=is_only)
+        found = survey(location, self._split or entry.split, gone)
+        places = Places(entry.image, entry.text, entry.label)
+        shards: list[Shard] = [
+            self._skipped(found, name)
+            if self.skip_list.skips(found.folder, name)
+            else make_shard(found, name, places, self._cache)
+            for name in found.names
+        ]
+        count_samples(found.folder, [shard for shard in shards if isinstance(shard, TarShard)])
+        side_files = found.side_files
+        if isinstance(found.folder, LocalFolder) and "nshards.txt" in (found.listing or ()):
+            # This is one split of CLIP_benchmark's layout, which has the class names a level up.
+            side_files = SideFiles(LocalFolder(os.path.dirname(found.folder.path)), None, (), use_index=False)
+        return Dataset(Blend([Source(shards)]), side_files.lines(CLASS_NAMES), side_files.lines(TEMPLATES))
+
+    def _skipped(self, found: Survey, name: str) -> SkippedShard:
+        file, stored = StoredFile(found.folder, name, self._cache), found.side_files.stored.get(name)
+        known = stored.rows[name] if stored else found.side_files.claims.get(name) or index.last_table(file)
+        return SkippedShard(file, known.samples if known else 0, known is not None, stored)

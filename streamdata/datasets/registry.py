@@ -1,0 +1,152 @@
+"""Names for datasets: the built-in ones, and a user's YAML file over them."""
+
+import os
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from streamdata.errors import ConfigError, NotFoundError, suggest
+from streamdata.formats.text import decode_text
+from streamdata.storage.urls import redact
+
+VERSION = 1
+LARGEST_FILE = 4 << 20
+
+_BUILT_IN = Path(__file__).with_name("datasets.yaml")  # In a checkout, a link to configs/datasets.yaml.
+_EXAMPLE = "my_data: {root: my/folder}"
+_MIX_EXAMPLE = "mix: {weights: {cc3m: 0.7, coco: 0.3}}, the same with repeats, or a list of names"
+
+
+@dataclass(frozen=True)
+class Mix:
+    names: tuple[str, ...]
+    weights: tuple[float, ...] | None = None
+    repeats: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    root: str | None = None
+    shards: tuple[str, ...] | None = None
+    length: int | None = None
+    split: str | None = None
+    image: str | None = None
+    text: str | None = None
+    label: str | None = None
+    mix: Mix | None = None
+
+
+def load_registry(path: str | os.PathLike[str] | None = None) -> dict[str, Entry]:
+    """Entries by lower-case name. The user's keys replace those of a built-in entry one by one."""
+    entries: dict[str, Entry] = {}
+    _add(entries, _BUILT_IN.read_bytes(), "the built-in registry")
+    if path := path or os.environ.get("STREAMDATA_REGISTRY"):
+        try:
+            with Path(path).expanduser().open("rb") as file:
+                data = file.read(LARGEST_FILE + 1)
+        except OSError as error:
+            raise NotFoundError(
+                f"Cannot read the registry {path}: {error.strerror}.\nCheck registry= or STREAMDATA_REGISTRY."
+            ) from None
+        if len(data) > LARGEST_FILE:
+            raise ConfigError(f"{path} is past the limit of {LARGEST_FILE >> 20} MiB.\nName shards by a range.")
+        _add(entries, data, str(path))
+    return entries
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Keeps `2017`, `007` and `no` as they were typed, and refuses a key that is given twice."""
+
+    yaml_implicit_resolvers: ClassVar[Any] = {  # type: ignore[misc]
+        start: [(tag, rule) for tag, rule in rules if tag.endswith((":null", ":merge"))]
+        for start, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, Hashable) and (name := str(key.value).lower()) != "<<":
+                if name in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(name)
+        super().flatten_mapping(node)
+        # What a merge overrides is dropped, so that merges of merges cannot grow without bound.
+        node.value = list({str(key.value).lower(): (key, value) for key, value in node.value}.values())
+
+
+def _add(entries: dict[str, Entry], data: bytes, shown: str) -> None:
+    document = _parse(data, shown)
+    if isinstance(document.get("version"), str) and (version := document.pop("version")) != str(VERSION):
+        raise ConfigError(f"{shown} has version {version}, and this release reads {VERSION}.\nUpgrade streamdata.")
+    known = [field.name for field in fields(Entry)]
+    for name, keys in document.items():
+        name, where = str(name).lower(), f"{shown}, in {name}"
+        if not isinstance(keys, dict):
+            raise ConfigError(f"{where}: an entry is a mapping, such as {_EXAMPLE}")
+        changes = {}
+        for key, value in keys.items():
+            if (key := str(key).lower()) not in known:
+                raise ConfigError(f"{where}: there is no key {key!r}. {suggest(key, known)}")
+            changes[key] = None if value is None else _READERS.get(key, _text)(value, f"{where}.{key}")
+        base = entries.get(name, Entry()) if not changes.get("mix") else Entry()
+        entry = entries[name] = replace(base, **changes)
+        if entry.mix and entry != Entry(mix=entry.mix, length=entry.length):
+            raise ConfigError(f"{where}: a mix takes only length. Give the other keys to the entries that it names.")
+        if not (entry.root or entry.shards or entry.mix):
+            raise ConfigError(f"{where}: an entry needs root, shards or mix, such as {_EXAMPLE}")
+
+
+def _parse(data: bytes, shown: str) -> dict[Any, Any]:
+    # YAML forbids tabs as indentation, but editors insert them.
+    text = re.sub(
+        r"(?m)^[ \t\xa0]+|[ \t]+(?=\r?$)", lambda run: " " * len(run[0].expandtabs(2)), decode_text(data, shown)
+    )
+    try:
+        document = yaml.load(text, _TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{shown}, line {mark.line + 1}" if mark else shown
+        raise ConfigError(
+            f"{where} is not valid YAML: {redact(str(getattr(error, 'problem', None) or error))}.\n"
+            'A pattern that starts with { or * needs quotes: shards: "{0000..0099}.tar"'
+        ) from None
+    if not isinstance(document, dict | None):
+        raise ConfigError(f"{shown} should map names to entries, such as {_EXAMPLE}")
+    return document or {}
+
+
+def _text(value: Any, where: str) -> str:
+    if not isinstance(value, str):
+        raise ConfigError(f"{where} should be one text.\nPut it in quotes if it starts with a bracket or a brace.")
+    return value
+
+
+def _texts(value: Any, where: str) -> tuple[str, ...]:
+    return tuple(_text(item, where) for item in (value if isinstance(value, list) else [value]))
+
+
+def _length(value: Any, where: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}|[0-9]{1,3}([,_ ][0-9]{3}){1,5}", _text(value, where)):
+        raise ConfigError(f"{where} should be a whole number, not {value!r}.")
+    return int(re.sub(r"\D", "", value))
+
+
+def _mix(value: Any, where: str) -> Mix:
+    if isinstance(value, list) and value:
+        return Mix(_texts(value, where))
+    if isinstance(value, dict) and len(value) == 1:
+        [(kind, shares)] = value.items()
+        if kind in ("weights", "repeats") and isinstance(shares, dict) and shares:
+            try:
+                numbers = tuple(float(_text(share, where)) for share in shares.values())
+            except ValueError as error:
+                raise ConfigError(f"{where}: {error}.\nWrite numbers such as 0.7 or 3.") from None
+            return Mix(tuple(map(str, shares)), **{kind: numbers})
+    raise ConfigError(f"{where} should be {_MIX_EXAMPLE}.")
+
+
+_READERS: dict[str, Any] = {"shards": _texts, "length": _length, "mix": _mix}

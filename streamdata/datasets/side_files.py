@@ -1,0 +1,142 @@
+"""What the writers of shards leave beside them: counts, splits, class names, and our own index."""
+
+import json
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from streamdata.datasets.counting import map_over
+from streamdata.datasets.stored_index import FILE_NAME, StoredIndex
+from streamdata.datasets.tar_shard import Claim
+from streamdata.errors import ConfigError, warn
+from streamdata.formats.text import decode_text, filled_lines
+from streamdata.storage.folder import Folder, Listing
+from streamdata.storage.patterns import MOST_NAMES
+from streamdata.storage.retry import AccessDenied
+
+LARGEST_SIDE_FILE = 256 << 20
+STATS = "_stats.json"
+CLASS_NAMES, TEMPLATES = "classnames.txt", "zeroshot_classification_templates.txt"
+
+
+class SideFiles:
+    """The side files in some directories of a folder. With no listing, each is tried by name."""
+
+    def __init__(self, folder: Folder, listing: Listing | None, directories: Iterable[str], *, use_index: bool) -> None:
+        self._folder, self._listing = folder, listing
+        self.stored: dict[str, StoredIndex] = {}
+        self.claims: dict[str, Claim] = {}
+        self.promised: dict[str, str] = {}  # Shards that should be there, and the file that says so.
+        self.splits: dict[str, list[str]] = defaultdict(list)
+        for directory in sorted(directories):
+            within = directory + "/" if directory else ""
+            if use_index:
+                self._read_index(within + FILE_NAME)
+            self._read_open_clip(within, "sizes.json")
+            self._read_composer(within, "meta.json")
+            self._read_timm(within, "info.json")
+            self._read_timm(within, "_info.json")
+            self._read_clip_benchmark(within, "nshards.txt")
+
+    def read_stats(self, shards: Iterable[str]) -> None:
+        """img2dataset leaves a file for each shard, so only those that are still needed are read."""
+
+        def read(shard: str) -> bool:
+            name = shard.removesuffix(".tar") + STATS
+            count = _count(self._document(name).get("successes"))
+            self._claim(shard, count, name)
+            return count is not None
+
+        needed = [shard for shard in shards if shard not in self.stored and shard not in self.claims]
+        if self._listing is not None or (needed and read(needed.pop(0))):
+            map_over(self._folder, read, needed)
+
+    def lines(self, name: str) -> list[str] | None:
+        text = self._text(name)
+        return None if text is None else [line.strip() for line in filled_lines(text)]
+
+    def _read_index(self, name: str) -> None:
+        if self._listing is None or name in self._listing:
+            try:
+                index = StoredIndex(self._folder, name)
+            except (FileNotFoundError, AccessDenied):
+                if self._listing is None:
+                    return
+                raise
+            self.stored.update(dict.fromkeys(index.rows, index))
+            self.promised.update(dict.fromkeys(index.rows, name))
+
+    def _read_open_clip(self, within: str, name: str) -> None:
+        for shard, count in self._document(within + name).items():
+            if ".t" in shard.lower():
+                self._claim(within + posixpath.basename(shard), _count(count), within + name)
+
+    def _read_composer(self, within: str, name: str) -> None:
+        meta = self._document(within + name)
+        full, each, leftover = (_count(meta.get(key)) for key in ("n_shards", "samples_per_shard", "n_leftover"))
+        if full is not None and each is not None:
+            counts = [each] * self._within_limit(full, within + name) + ([leftover] if leftover else [])
+            for number, count in enumerate(counts):
+                self._claim(f"{within}{number:05d}.tar", count, within + name)
+
+    def _read_timm(self, within: str, name: str) -> None:
+        splits = self._document(within + name, needed=name == "_info.json").get("splits")
+        for split, info in splits.items() if isinstance(splits, dict) else ():
+            if isinstance(info, dict) and isinstance(info.get("filenames"), list):
+                shards = [f"{within}{shard}" for shard in info["filenames"]]
+                self.splits[split] += shards
+                self.promised.update(dict.fromkeys(shards, within + name))
+                counts = info.get("shard_lengths")
+                for shard, count in zip(shards, counts if isinstance(counts, list) else ()):
+                    self._claim(shard, _count(count), within + name)
+
+    def _read_clip_benchmark(self, within: str, name: str) -> None:
+        if (lines := self.lines(within + name)) is None:
+            return
+        if len(lines) != 1 or (count := _count(lines[0])) is None:
+            raise ConfigError(f"{self._folder.show(within + name)} should hold the number of shards, and nothing else.")
+        shards = [f"{within}{number}.tar" for number in range(self._within_limit(count, within + name))]
+        self.promised.update(dict.fromkeys(shards, within + name))
+        if within:
+            self.splits[posixpath.basename(within[:-1])] += shards
+
+    def _claim(self, shard: str, count: int | None, side_file: str) -> None:
+        if count is not None:
+            self.claims[shard] = Claim(count, side_file)
+            self.promised[shard] = side_file
+
+    def _within_limit(self, shards: int, name: str) -> int:
+        if shards > MOST_NAMES:
+            raise ConfigError(f"{self._folder.show(name)} names {shards:,} shards, and the limit is {MOST_NAMES:,}.")
+        return shards
+
+    def _document(self, name: str, *, needed: bool = False) -> dict[str, Any]:
+        """A JSON object. One that only saves a scan is passed over if it is malformed."""
+        try:
+            document = json.loads(text) if (text := self._text(name)) is not None else {}
+        except (ValueError, RecursionError) as error:
+            problem = f"{self._folder.show(name)} is not valid JSON: {error}."
+            if needed:
+                raise ConfigError(f"{problem}\nRepair it, or delete it and name the shards by a pattern.") from None
+            warn(f"{problem} The shards are counted by scanning.", once_for=f"json {self._folder.identify()}")
+            return {}
+        return document if isinstance(document, dict) else {}
+
+    def _text(self, name: str) -> str | None:
+        if self._listing is not None and name not in self._listing:
+            return None
+        shown, data = self._folder.show(name), bytearray()
+        try:
+            for chunk in self._folder.chunks(name, expect=self._listing[name] if self._listing else None):
+                data += chunk
+                if len(data) > LARGEST_SIDE_FILE:
+                    raise ConfigError(f"{shown} is past the limit of {LARGEST_SIDE_FILE >> 20} MiB.\nMove it away.")
+        except (FileNotFoundError, AccessDenied):  # A bucket that hides its listing says 403 for 404.
+            return None
+        return decode_text(bytes(data), shown)
+
+
+def _count(value: Any) -> int | None:
+    text = str(value).strip().removesuffix(".0")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None

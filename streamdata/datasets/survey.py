@@ -1,0 +1,105 @@
+"""Which shards a location holds, from one listing and its side files."""
+
+import posixpath
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+
+from streamdata.datasets.location import TAR_NAME, Location, empty_folder, missing_folder
+from streamdata.datasets.side_files import STATS, SideFiles
+from streamdata.errors import ConfigError, NotFoundError, ShardError, suggest
+from streamdata.storage.folder import Folder, Listing
+from streamdata.storage.patterns import is_glob, matches, natural_key
+from streamdata.storage.retry import AccessDenied
+from streamdata.storage.urls import is_http
+
+
+@dataclass(frozen=True)
+class Survey:
+    folder: Folder
+    names: list[str]  # In dataset order. Some may be promised, but not there.
+    listing: Listing | None
+    side_files: SideFiles
+
+    def check_present(self, name: str) -> None:
+        if self.listing is None or name in self.listing:
+            return
+        with suppress(OSError):  # A listing leaves out hidden files.
+            self.folder.stamp(name)
+            return
+        shown = self.folder.show(name)
+        if not (promiser := self.side_files.promised.get(name)):
+            raise ShardError.of(shown, "is missing", "Check the path, download the shard")
+        remedy = "Download it, name the shards that you have by a pattern such as *.tar"
+        raise ShardError.of(shown, f"is missing, though {promiser} lists it", remedy)
+
+
+def survey(location: Location, split: str | None, gone: Collection[str] = (), *, use_index: bool = True) -> Survey:
+    """`gone` names shards that keep their place in the order, though they may have been removed."""
+    folder, patterns = location.folder, location.patterns
+    listing = _list(location)
+    present = [*(listing or ()), *(name for name in gone if name not in (listing or ()))]
+    names = present if patterns is None else _expand(folder, patterns, present)
+    directories = {"", *map(posixpath.dirname, names), *([split] if split else [])}
+    side_files = SideFiles(folder, listing, directories, use_index=use_index)
+    if patterns is None:
+        promised = {name.removesuffix(STATS) + ".tar": name for name in present if name.endswith(STATS)}
+        side_files.promised.update((name, by) for name, by in promised.items() if posixpath.basename(name)[0].isdigit())
+        names = sorted(filter(TAR_NAME.fullmatch, {*present, *side_files.promised}), key=natural_key)
+        if not names and listing is None:
+            raise NotFoundError(
+                f"{folder.show()} cannot be listed.\nName its shards by a range: {folder.show('{00000..00099}.tar')}"
+            )
+        if not names:
+            raise empty_folder(folder.show())
+    if split or patterns is None:
+        names = _of_split(folder, names, side_files, split)
+    side_files.read_stats(names)
+    return Survey(folder, names, listing, side_files)
+
+
+def _list(location: Location) -> Listing | None:
+    folder, patterns = location.folder, location.patterns
+    essential = patterns is None or any(map(is_glob, patterns))
+    if not essential and is_http(folder.show()):
+        return None
+    is_deep = patterns is None or any("**" in pattern for pattern in patterns)
+    try:
+        return folder.list(None if is_deep else max(pattern.count("/") for pattern in patterns or ()) + 1)
+    except FileNotFoundError:
+        raise missing_folder(folder.show()) from None
+    except (PermissionError, AccessDenied):
+        if essential:
+            raise
+        return None
+
+
+def _expand(folder: Folder, patterns: list[str], present: list[str]) -> list[str]:
+    names, literal = [], set(present)
+    for pattern in patterns:
+        if pattern in literal or not is_glob(pattern):
+            if TAR_NAME.fullmatch(pattern) or pattern in literal or len(patterns) == 1:
+                names.append(pattern)
+                continue
+            pattern += "/**"  # One of `{train,extra}`.
+        found = sorted((name for name in present if matches(name, pattern)), key=natural_key)
+        if not found:
+            raise NotFoundError(f"Nothing matches {folder.show(pattern)}.\nCheck the pattern and the folder.")
+        names += list(filter(TAR_NAME.fullmatch, found)) or found
+    return names
+
+
+def _of_split(folder: Folder, names: list[str], side_files: SideFiles, split: str | None) -> list[str]:
+    splits = side_files.splits
+    if split is None:
+        if len(splits) > 1:
+            raise ConfigError(
+                f"{folder.show()} holds several splits: {', '.join(sorted(splits))}.\nChoose one with split=."
+            )
+        return names
+    listed = set(splits.get(split, ()))
+    if chosen := [name for name in names if name in listed or name.startswith(f"{split}/")]:
+        return chosen
+    known = {*splits, *(name.partition("/")[0] for name in names if "/" in name)}
+    advice = suggest(split, known) if known else "It has no splits: leave split= out."
+    raise ConfigError(f"{folder.show()} has no split {split!r}. {advice}")

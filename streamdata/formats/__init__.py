@@ -1,0 +1,1 @@
+"""The file formats: tar shards, what their members hold, and FFCV files."""

@@ -1,0 +1,197 @@
+"""Finding the files in a tar by reading its headers alone: ustar, GNU and PAX."""
+
+import os
+import posixpath
+from dataclasses import dataclass
+from zlib import adler32
+
+from streamdata.errors import ShardError
+
+BLOCK = 512
+LARGEST_MEMBER = 1 << 30
+LARGEST_HEADER = 1 << 20
+LONGEST_PADDING = 8 << 20
+
+# No data lies within the first block, so these offsets are free to say why a member has none.
+OUTSIDE, TOO_LARGE, SPARSE = 1, 2, 3
+UNREADABLE = {
+    OUTSIDE: "is a link to a file outside the shard; pack the shard with `tar -h`",
+    TOO_LARGE: f"is larger than the limit of {LARGEST_MEMBER >> 30} GiB",
+    SPARSE: "is stored sparsely; pack the shard without `tar -S`",
+}
+
+Member = tuple[str, int, int]  # Name, offset of the data, and size.
+
+_ZEROS = bytes(BLOCK)
+_READ = 4 * BLOCK  # A PAX header, its records and the header that they describe, or a caption and the next.
+_FILES, _LINKS, _NOTES = b"0\x007S", b"12", b"xXgLK"
+_SYMLINK, _OLD_SPARSE = ord("2"), ord("S")
+_MOST_HOPS = 16
+_SIGNATURES = {
+    b"version https://git-lfs": ("is a Git LFS pointer, not the file itself", "Run `git lfs pull`"),
+    b"<": ("is an HTML or XML page, such as a failed download leaves, not a tar file",),
+    b"\x28\xb5\x2f\xfd": ("is compressed with zstd", "Inflate it with `zstd -d`"),
+    b"PK\x03\x04": ("is a zip file, not a tar file", "Unzip it and run `streamdata pack`"),
+}
+
+
+@dataclass(frozen=True)
+class Archive:
+    members: list[Member]
+    is_terminated: bool  # Without end-of-archive blocks, it may have been cut between two members.
+
+
+def scan(descriptor: int, shown: str) -> Archive:
+    """Lists the regular files, and links as the files that they lead to. Reads on past the end of
+    an archive, since several may be joined."""
+    length = os.fstat(descriptor).st_size
+    members: list[Member] = []
+    links: dict[int, tuple[bool, str]] = {}
+    notes: dict[bytes, bytes] = {}
+    at = buffered_at = padding = 0
+    buffer = name = b""
+    while at < length or not length:
+        header = buffer[at - buffered_at : at - buffered_at + BLOCK]
+        if len(header) < BLOCK:
+            buffer, buffered_at = os.pread(descriptor, _READ, at), at
+            header = buffer[:BLOCK]
+        if not header[:1].strip(b"\0") and (at or len(header) == BLOCK) and _ZEROS.startswith(header):
+            at, padding = at + BLOCK, padding + BLOCK
+            if padding > LONGEST_PADDING:
+                raise ShardError.of(shown, f"has only zeros from byte {at - padding:,}, as unfinished downloads do")
+            continue
+        size = declared_size(header)
+        if size < 0 or not _checksum_holds(header):
+            raise _diagnose(shown, header, at, name)
+        kind, start, padding = header[156], at + BLOCK, 0
+
+        if kind in _NOTES:
+            if size > LARGEST_HEADER:
+                raise ShardError.of(shown, f"has a header of {size:,} bytes, past the limit of {LARGEST_HEADER:,}")
+            body = buffer[start - buffered_at : start - buffered_at + size]
+            if len(body) < size:
+                body = os.pread(descriptor, size, start)
+            at = start + (size + BLOCK - 1 & -BLOCK)
+            if at >= length:
+                raise _diagnose(shown, b"", at, name)
+            # Most PAX headers hold only a time.
+            is_plain = kind in b"xX" and b"path=" not in body and b"size=" not in body
+            if not is_plain and not _take_notes(kind, body, notes):
+                raise ShardError.of(shown, f"is damaged: the PAX header at byte {start - BLOCK:,} is malformed")
+            continue
+
+        name = header[:100].partition(b"\0")[0]
+        if header[345] and header[257:263] == b"ustar\0":
+            name = header[345:500].partition(b"\0")[0] + b"/" + name
+        offset = start
+        if notes:
+            name = notes.get(b"GNU.sparse.name") or notes.get(b"path") or name
+            size = int(notes.get(b"size", size))
+            if b"GNU.sparse.realsize" in notes or b"GNU.sparse.size" in notes:
+                offset = SPARSE
+        if kind in _LINKS:
+            target = notes.get(b"linkpath") or header[157:257].partition(b"\0")[0]
+            links[len(members)] = (kind == _SYMLINK, target.decode(errors="surrogateescape"))
+            offset, size = OUTSIDE, 0
+        elif kind == _OLD_SPARSE:
+            offset, start = SPARSE, _skip_sparse_map(descriptor, header, start)
+        elif kind in b"3456":  # Devices, folders and pipes have no data, whatever size they state.
+            size = 0
+        if start + size > length:
+            shortfall = f"{_text(name)} needs {size:,} bytes and {max(0, length - start):,} remain"
+            raise ShardError.of(shown, f"is cut off: {shortfall}")
+        if (kind in _FILES or kind in _LINKS) and not name.endswith(b"/"):
+            if size > LARGEST_MEMBER:
+                offset = TOO_LARGE
+            members.append((_text(name), offset, size if offset >= BLOCK else 0))
+        elif kind in _LINKS:
+            del links[len(members)]
+        at = start + (size + BLOCK - 1 & -BLOCK)
+        if notes:
+            notes = {}
+    if links:
+        _follow(links, members)
+    return Archive(members, is_terminated=padding > 0)
+
+
+def declared_size(header: bytes) -> int:
+    """The size field of a header, or a negative number if it is not one."""
+    try:
+        return int(header[124:136].rstrip(b"\0 ") or b"0", 8)
+    except ValueError:
+        return int.from_bytes(header[125:136], "big") if header[124] == 0x80 else -1
+
+
+def _checksum_holds(header: bytes) -> bool:
+    field = header[148:156]
+    try:
+        stated = int(field.partition(b"\0")[0], 8) - 8 * ord(" ") + sum(field)
+    except ValueError:
+        return False
+    # Adler-32's low half is one more than the sum of the bytes, and is ten times as fast as `sum`.
+    if adler32(header) & 0xFFFF == stated + 1:
+        return len(header) == BLOCK
+    return len(header) == BLOCK and stated in (sum(header), sum(memoryview(header).cast("b")))
+
+
+def _text(name: bytes) -> str:
+    text = name.decode(errors="surrogateescape")
+    return posixpath.normpath(text).lstrip("/") if "./" in text or "//" in text or text[:1] == "/" else text
+
+
+def _take_notes(kind: int, body: bytes, notes: dict[bytes, bytes]) -> bool:
+    """Adds what an extended header says of the next member. False if it is malformed."""
+    if kind in b"LK":
+        notes[b"path" if kind == ord("L") else b"linkpath"] = body.partition(b"\0")[0]
+    at = 0
+    while kind in b"xX" and at < len(body) and body[at]:
+        digits = body[at : at + 10].partition(b" ")[0]
+        if not digits.isdigit() or not len(digits) + 3 < int(digits) <= len(body) - at:
+            return False
+        key, _, value = body[at + len(digits) + 1 : at + int(digits) - 1].partition(b"=")
+        if key == b"size" and not (value.isdigit() and len(value) < 20):
+            return False
+        notes[key] = value
+        at += int(digits)
+    return True
+
+
+def _skip_sparse_map(descriptor: int, header: bytes, at: int) -> int:
+    continues = header[482:483]
+    while continues.strip(b"\0"):
+        continues, at = os.pread(descriptor, 1, at + 504), at + BLOCK
+    return at
+
+
+def _follow(links: dict[int, tuple[bool, str]], members: list[Member]) -> None:
+    """Gives each link the data of its target. A hard link's is the latest of that name before it."""
+    latest: dict[str, int] = {}
+    for at, (name, _, _) in enumerate(members):
+        if at in links and not links[at][0]:
+            target = latest.get(posixpath.normpath(links[at][1]).lstrip("/"), at)
+            members[at] = (name, *members[target][1:])
+        latest[name] = at
+    for at in links:
+        target, hops = at, 0
+        while target in links and links[target][0] and (hops := hops + 1) < _MOST_HOPS:
+            path = posixpath.join(posixpath.dirname(members[target][0]), links[target][1])
+            target = latest.get(posixpath.normpath(path), at)
+        members[at] = (members[at][0], *members[target][1:])
+
+
+def _diagnose(shown: str, header: bytes, at: int, last_name: bytes) -> ShardError:
+    if at:
+        where = f"the header after {_text(last_name)}" if last_name else "the first header"
+        if len(header) < BLOCK:
+            return ShardError.of(shown, f"is cut off inside {where}")
+        return ShardError.of(shown, f"is damaged: {where}, at byte {at:,}, is not a tar header")
+    if not header:
+        return ShardError.of(shown, "is empty: it has zero bytes")
+    for signature, explanation in _SIGNATURES.items():
+        if header.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(signature):
+            return ShardError.of(shown, *explanation)
+    if len(header) < BLOCK:
+        return ShardError.of(
+            shown, f"is not a tar file, or is cut off inside its first header: it has {len(header)} bytes"
+        )
+    return ShardError.of(shown, "is not a tar file")

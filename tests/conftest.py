@@ -1,0 +1,49 @@
+import multiprocessing
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from streamdata import errors
+from tests.support.shards import write_shards
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path_factory, monkeypatch):
+    """Each test has its own cache, no job around it, and has not been warned of anything yet."""
+    monkeypatch.setenv("STREAMDATA_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "STREAMDATA_REGISTRY", "SLURM_TMPDIR"):
+        monkeypatch.delenv(name, raising=False)
+    errors._topics_warned_of.clear()
+
+
+@pytest.fixture
+def shards(tmp_path):
+    """62 samples, in shards of uneven length."""
+    return write_shards(tmp_path / "data", [20, 1, 0, 17, 24])
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def start_method(request):
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(request.param, force=True)
+    yield request.param
+    multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the outside data in ../shared")
+    return SHARED
