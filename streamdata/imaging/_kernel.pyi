@@ -1,0 +1,18 @@
+"""The C kernel. An image is the bytes of a file, or an H×W×3 array of uint8."""
+
+from typing import Any
+
+def bind_libjpeg(library: bytes, /) -> bool:
+    """Finds libjpeg-turbo through a shared library that links to it. Until then JPEGs are refused."""
+
+def instructions() -> str:
+    """Which passes this processor runs."""
+
+def measure(images: list[Any], /) -> bytearray:
+    """Width and height of each image as int32; zeros for one that `render` would refuse."""
+
+def render(images: list[Any], views: list[tuple[Any, ...]], portable: bool = False, /) -> bytes:
+    """Makes every view of every image, and returns for each image whether it could.
+
+    A view is (geometry, out, size, bicubic, channels_last, element, scale, bias): see `kernel.h`.
+    """

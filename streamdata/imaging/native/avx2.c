@@ -1,0 +1,161 @@
+/* The passes in AVX2. Both filters are built on `madd`, which weighs and adds two taps at once. */
+#include "kernel.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#include <string.h>
+
+#define AVX2 __attribute__((target("avx2,f16c")))
+#define INLINE static inline __attribute__((always_inline)) AVX2
+#define IN_BOTH_LANES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
+#define ZERO -1 /* In a shuffle, an index that gives zero. */
+
+INLINE __m256i load_lanes(const uint8_t *low, const uint8_t *high) {
+    return _mm256_loadu2_m128i((const __m128i *)high, (const __m128i *)low);
+}
+
+INLINE __m256i add_taps(__m256i sums, __m256i pairs, const int16_t *weights) {
+    int32_t both;
+    memcpy(&both, weights, sizeof both);
+    return _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi32(both)));
+}
+
+/* Four vectors of sums to one of levels. */
+INLINE __m256i to_levels(const __m256i sums[4], int shift) {
+    __m256i by = _mm256_set1_epi32(shift);
+    return _mm256_packus_epi16(
+        _mm256_packs_epi32(_mm256_srav_epi32(sums[0], by), _mm256_srav_epi32(sums[1], by)),
+        _mm256_packs_epi32(_mm256_srav_epi32(sums[2], by), _mm256_srav_epi32(sums[3], by)));
+}
+
+/* Each 128-bit lane works on a row of its own, and makes four pixels of it at a time. */
+INLINE void across_with(int taps, Filter filter, const uint8_t *const rows[4], uint8_t *const out[4]) {
+    const __m256i pixels_0_1 = IN_BOTH_LANES(0, ZERO, 3, ZERO, 1, ZERO, 4, ZERO, 2, ZERO, 5, ZERO, 0, 0, 0, 0);
+    const __m256i pixels_2_3 = IN_BOTH_LANES(6, ZERO, 9, ZERO, 7, ZERO, 10, ZERO, 8, ZERO, 11, ZERO, 0, 0, 0, 0);
+    const __m256i drop_fourth = IN_BOTH_LANES(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+
+    for (int x = 0; x < filter.size; x += 4) {
+        __m256i sums[2][4];
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++) {
+            size_t output = x + i < filter.size ? x + i : x, at = 3 * (size_t)filter.first[output];
+            const int16_t *weights = filter.weights + output * taps;
+            sums[0][i] = sums[1][i] = _mm256_set1_epi32(1 << (filter.shift - 1));
+            for (int k = 0; k < taps; k += 4, at += 12) {
+                for (int pair = 0; pair < 2; pair++) {
+                    __m256i pixels = load_lanes(rows[2 * pair] + at, rows[2 * pair + 1] + at);
+                    __m256i *sum = &sums[pair][i];
+                    *sum = add_taps(*sum, _mm256_shuffle_epi8(pixels, pixels_0_1), weights + k);
+                    if (k + 2 < taps) *sum = add_taps(*sum, _mm256_shuffle_epi8(pixels, pixels_2_3), weights + k + 2);
+                }
+            }
+        }
+        for (int pair = 0; pair < 2; pair++) {
+            __m256i levels = _mm256_shuffle_epi8(to_levels(sums[pair], filter.shift), drop_fourth);
+            _mm256_storeu2_m128i((__m128i *)(out[2 * pair + 1] + 3 * x), (__m128i *)(out[2 * pair] + 3 * x), levels);
+        }
+    }
+}
+
+static AVX2 void across(const Filter *filter, const uint8_t *const rows[4], uint8_t *const out[4]) {
+    /* Copies that the stores cannot alias, so that they stay in registers. */
+    const uint8_t *const from[4] = {rows[0], rows[1], rows[2], rows[3]};
+    uint8_t *const to[4] = {out[0], out[1], out[2], out[3]};
+    switch (filter->taps) { /* The usual widths get unrolled loops. */
+    case 2: across_with(2, *filter, from, to); break;
+    case 4: across_with(4, *filter, from, to); break;
+    case 6: across_with(6, *filter, from, to); break;
+    case 8: across_with(8, *filter, from, to); break;
+    default: across_with(filter->taps, *filter, from, to);
+    }
+}
+
+static AVX2 void down(const int16_t *weights, int count, int shift, const uint8_t *rows, size_t stride,
+                      size_t bytes, uint8_t *out) {
+    const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(1 << (shift - 1));
+    for (size_t at = 0; at < bytes; at += 32) {
+        __m256i sums[4] = {half, half, half, half};
+        for (int k = 0; k < count; k += 2) {
+            __m256i upper = _mm256_loadu_si256((const __m256i *)(rows + k * stride + at));
+            __m256i lower = _mm256_loadu_si256((const __m256i *)(rows + (k + 1) * stride + at));
+            __m256i low = _mm256_unpacklo_epi8(upper, lower), high = _mm256_unpackhi_epi8(upper, lower);
+            sums[0] = add_taps(sums[0], _mm256_unpacklo_epi8(low, zero), weights + k);
+            sums[1] = add_taps(sums[1], _mm256_unpackhi_epi8(low, zero), weights + k);
+            sums[2] = add_taps(sums[2], _mm256_unpacklo_epi8(high, zero), weights + k);
+            sums[3] = add_taps(sums[3], _mm256_unpackhi_epi8(high, zero), weights + k);
+        }
+        _mm256_storeu_si256((__m256i *)(out + at), to_levels(sums, shift));
+    }
+}
+
+INLINE __m128i narrow_to_16_bits(__m256i values) {
+    return _mm_packus_epi32(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));
+}
+
+/* Writes 8 elements past the cache: a batch is far larger than it, and is read much later. */
+INLINE void stream(Element element, __m256i levels, __m256 scale, __m256 bias, uint8_t *out) {
+    __m256 values = _mm256_add_ps(_mm256_mul_ps(_mm256_cvtepi32_ps(levels), scale), bias);
+    if (element == FLOAT32) {
+        _mm256_stream_ps((float *)out, values);
+    } else if (element == FLOAT16) {
+        _mm_stream_si128((__m128i *)out, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+    } else if (element == BFLOAT16) {
+        __m256i bits = _mm256_castps_si256(values);
+        __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+        bits = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF)));
+        _mm_stream_si128((__m128i *)out, narrow_to_16_bits(_mm256_srli_epi32(bits, 16)));
+    } else {
+        _mm_storel_epi64((__m128i *)out, _mm_packus_epi16(narrow_to_16_bits(levels), _mm_setzero_si128()));
+    }
+}
+
+INLINE void store_as(Element element, const Format *format, const uint8_t *row, size_t y, uint8_t *image) {
+    size_t size = format->size, width = element_size(element);
+    __m256 scale[3], bias[3];
+    if (format->channels_last) {
+        for (int i = 0; i < 3; i++) { /* 8 elements on, the channels have turned by two. */
+            int a = 2 * i % 3, b = (a + 1) % 3, c = (a + 2) % 3;
+            const float *s = format->scale, *t = format->bias;
+            scale[i] = _mm256_setr_ps(s[a], s[b], s[c], s[a], s[b], s[c], s[a], s[b]);
+            bias[i] = _mm256_setr_ps(t[a], t[b], t[c], t[a], t[b], t[c], t[a], t[b]);
+        }
+        for (size_t at = 0; at < 3 * size; at += 24) {
+            for (int i = 0; i < 3; i++) {
+                __m256i levels = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(row + at + 8 * i)));
+                stream(element, levels, scale[i], bias[i], image + (3 * y * size + at + 8 * i) * width);
+            }
+        }
+        return;
+    }
+    const __m256i every_third = IN_BOTH_LANES(0, ZERO, ZERO, ZERO, 3, ZERO, ZERO, ZERO, 6, ZERO, ZERO, ZERO, 9, ZERO, ZERO, ZERO);
+    for (int c = 0; c < 3; c++) {
+        scale[c] = _mm256_set1_ps(format->scale[c]), bias[c] = _mm256_set1_ps(format->bias[c]);
+        for (size_t x = 0; x < size; x += 8) {
+            __m256i levels = _mm256_shuffle_epi8(load_lanes(row + 3 * x + c, row + 3 * x + c + 12), every_third);
+            stream(element, levels, scale[c], bias[c], image + ((c * size + y) * size + x) * width);
+        }
+    }
+}
+
+static AVX2 void store(const Format *format, const uint8_t *row, int y, uint8_t *image) {
+    bool aligned = format->size % 8 == 0 && (uintptr_t)image % 32 == 0;
+    if (!aligned || (format->element == UINT8 && format->channels_last)) {
+        portable_passes.store(format, row, y, image);
+        return;
+    }
+    switch (format->element) {
+    case UINT8: store_as(UINT8, format, row, y, image); break;
+    case FLOAT16: store_as(FLOAT16, format, row, y, image); break;
+    case BFLOAT16: store_as(BFLOAT16, format, row, y, image); break;
+    case FLOAT32: store_as(FLOAT32, format, row, y, image); break;
+    }
+    if (y == format->size - 1) _mm_sfence();
+}
+
+const Passes *best_passes(void) {
+    static const Passes avx2_passes = {"AVX2", across, down, store};
+    return __builtin_cpu_supports("avx2") ? &avx2_passes : &portable_passes; /* F16C is older than AVX2. */
+}
+#else
+const Passes *best_passes(void) { return &portable_passes; }
+#endif

@@ -1,0 +1,102 @@
+/* The passes in plain C, as loops that compilers vectorise. */
+#include <string.h>
+
+#include "kernel.h"
+
+enum { BLOCK = SLACK };
+
+/* GCC would unroll a short loop first, and then fail to vectorise it. */
+#define KEEP_AS_LOOP _Pragma("GCC unroll 1")
+
+static inline uint8_t to_level(int32_t sum, int shift) {
+    int32_t level = sum >> shift;
+    return level < 0 ? 0 : level > 255 ? 255 : level;
+}
+
+/* One pixel of each of the four rows makes 16 lanes, of which every fourth is idle. */
+static void across(const Filter *filter, const uint8_t *const rows[4], uint8_t *const out[4]) {
+    const Filter f = *filter;
+    for (size_t x = 0; x < (size_t)f.size; x++) {
+        int32_t sums[16];
+        uint8_t lanes[16];
+        for (int i = 0; i < 16; i++) sums[i] = 1 << (f.shift - 1);
+        for (size_t k = 0; k < (size_t)f.count[x]; k++) {
+            for (int row = 0; row < 4; row++) memcpy(lanes + 4 * row, rows[row] + 3 * (f.first[x] + k), 4);
+            KEEP_AS_LOOP
+            for (int i = 0; i < 16; i++) sums[i] += f.weights[x * f.taps + k] * lanes[i];
+        }
+        KEEP_AS_LOOP
+        for (int i = 0; i < 16; i++) lanes[i] = to_level(sums[i], f.shift);
+        for (int row = 0; row < 4; row++) memcpy(out[row] + 3 * x, lanes + 4 * row, 4);
+    }
+}
+
+static void down(const int16_t *weights, int count, int shift, const uint8_t *rows, size_t stride,
+                 size_t bytes, uint8_t *out) {
+    for (size_t at = 0; at < bytes; at += BLOCK) { /* Whole blocks: rows have the slack for it. */
+        int32_t sums[BLOCK];
+        for (int i = 0; i < BLOCK; i++) sums[i] = 1 << (shift - 1);
+        for (int k = 0; k < count; k++)
+            for (int i = 0; i < BLOCK; i++) sums[i] += weights[k] * rows[k * stride + at + i];
+        for (int i = 0; i < BLOCK; i++) out[at + i] = to_level(sums[i], shift);
+    }
+}
+
+static inline uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* Drops the low bits, rounding to the nearest and ties to even. */
+static inline uint32_t round_off(uint32_t bits, int dropped) {
+    return (bits + (1u << (dropped - 1)) - 1 + ((bits >> dropped) & 1)) >> dropped;
+}
+
+static inline uint16_t to_float16(float value) {
+    float magnitude = value < 0 ? -value : value;
+    /* Floats just above one half are 2^-24 apart, as subnormal halves are, so the sum rounds for us. */
+    uint32_t subnormal = bits_of(magnitude + 0.5f) - bits_of(0.5f);
+    uint32_t normal = round_off(bits_of(magnitude) - ((127u - 15) << 23), 13);
+    uint32_t half = magnitude < 0x1p-14f ? subnormal : magnitude < 65520 ? normal : 0x7C00;
+    return (uint16_t)((bits_of(value) >> 16 & 0x8000) | half);
+}
+
+static inline void store_channel(const Format *format, const uint8_t *row, int c, size_t start,
+                                 size_t step, uint8_t *image) {
+    float scale = format->scale[c], bias = format->bias[c];
+    size_t size = format->size;
+    switch (format->element) {
+    case UINT8:
+        for (size_t x = 0; x < size; x++) image[start + x * step] = row[3 * x + c];
+        break;
+    case FLOAT16:
+        for (size_t x = 0; x < size; x++)
+            ((uint16_t *)image)[start + x * step] = to_float16(row[3 * x + c] * scale + bias);
+        break;
+    case BFLOAT16:
+        for (size_t x = 0; x < size; x++)
+            ((uint16_t *)image)[start + x * step] = round_off(bits_of(row[3 * x + c] * scale + bias), 16);
+        break;
+    case FLOAT32:
+        for (size_t x = 0; x < size; x++)
+            ((float *)image)[start + x * step] = row[3 * x + c] * scale + bias;
+        break;
+    }
+}
+
+static void store(const Format *format, const uint8_t *row, int y, uint8_t *image) {
+    size_t size = format->size;
+    if (format->channels_last && format->element == UINT8) {
+        memcpy(image + 3 * y * size, row, 3 * size);
+        return;
+    }
+    for (int c = 0; c < 3; c++) {
+        if (format->channels_last)
+            store_channel(format, row, c, 3 * y * size + c, 3, image);
+        else
+            store_channel(format, row, c, (c * size + y) * size, 1, image);
+    }
+}
+
+const Passes portable_passes = {"portable C", across, down, store};

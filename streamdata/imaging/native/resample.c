@@ -1,0 +1,180 @@
+/* Antialiased resizing with Pillow's filters, order of passes and rounding, but only of the pixels
+ * that the crop keeps. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernel.h"
+
+uint8_t *reserve(Scratch *scratch, size_t bytes) {
+    if (bytes > scratch->capacity) {
+        free(scratch->data);
+        scratch->data = malloc(bytes);
+        scratch->capacity = scratch->data ? bytes : 0;
+    }
+    return scratch->data;
+}
+
+static inline float bicubic(float x) {
+    float near = (1.5f * x - 2.5f) * x * x + 1, far = ((2.5f - 0.5f * x) * x - 4) * x + 2;
+    return x < 1 ? near : x < 2 ? far : 0;
+}
+
+static inline float bilinear(float x) { return x < 1 ? 1 - x : 0; }
+
+/* An axis in terms of its input: how far apart outputs lie, and how far each one reaches. */
+typedef struct {
+    Axis axis;
+    double step, widening, reach;
+} Sampling;
+
+static Sampling sampling_of(Axis axis, const Format *format) {
+    double step = (double)axis.length / axis.resized, widening = step > 1 ? step : 1;
+    return (Sampling){axis, step, widening, widening * (format->bicubic ? 2 : 1)};
+}
+
+static double centre_of(const Sampling *s, int output) { return (s->axis.offset + output + 0.5) * s->step; }
+
+static int first_input(const Sampling *s, int output) {
+    double first = centre_of(s, output) - s->reach + 0.5;
+    return first > 0 ? (int)first : 0;
+}
+
+static int end_of_input(const Sampling *s, int output) {
+    double end = centre_of(s, output) + s->reach + 0.5;
+    return end < s->axis.length ? (int)end : s->axis.length;
+}
+
+Box box_needed(const Geometry *geometry, const Format *format) {
+    Sampling x = sampling_of(geometry->x, format), y = sampling_of(geometry->y, format);
+    int last = format->size - 1;
+    return (Box){x.axis.start + first_input(&x, 0), y.axis.start + first_input(&y, 0),
+                 x.axis.start + end_of_input(&x, last), y.axis.start + end_of_input(&y, last)};
+}
+
+static size_t most_taps(const Sampling *s) { return (size_t)(2 * s->reach) + 4; }
+
+static size_t filter_bytes(const Sampling *s, size_t size) {
+    return (2 * size + (size + 1) * most_taps(s)) * sizeof(int32_t);
+}
+
+/* Inputs are counted from the first one that is needed. */
+static Filter make_filter(const Sampling *s, const Format *format, bool flip, uint8_t *memory) {
+    int size = format->size, origin = first_input(s, 0);
+    Filter filter = {.size = size, .shift = 14, .first = (int32_t *)memory};
+    filter.count = filter.first + size;
+    float *exact = (float *)(filter.count + size);
+    filter.weights = (int16_t *)(exact + most_taps(s));
+
+    for (int i = 0; i < size; i++) {
+        int output = flip ? size - 1 - i : i;
+        filter.first[i] = first_input(s, output) - origin;
+        filter.count[i] = end_of_input(s, output) - origin - filter.first[i];
+        if (filter.count[i] > filter.taps) filter.taps = (filter.count[i] + 1) & ~1;
+    }
+    /* A wider filter has smaller weights, which leaves 16 bits room for more precision. */
+    while (filter.shift < 22 && (2 << (filter.shift - 14)) <= s->widening) filter.shift++;
+
+    float narrowing = (float)(1 / s->widening);
+    for (int i = 0; i < size; i++) {
+        float nearest = (float)(origin + filter.first[i] + 0.5 - centre_of(s, flip ? size - 1 - i : i));
+        float sum = 0;
+        for (int k = 0; k < filter.count[i]; k++) {
+            float distance = fabsf((nearest + k) * narrowing);
+            sum += exact[k] = format->bicubic ? bicubic(distance) : bilinear(distance);
+        }
+        float unit = (1 << filter.shift) / sum;
+        for (int k = 0; k < filter.taps; k++) {
+            /* The offset makes truncation round negative weights correctly too. */
+            int weight = k < filter.count[i] ? (int)(exact[k] * unit + 32768.5f) - 32768 : 0;
+            filter.weights[(size_t)i * filter.taps + k] = (int16_t)weight;
+        }
+    }
+    return filter;
+}
+
+/* The two filters of one image, and what they work on. Rows are counted from the first needed one. */
+typedef struct {
+    const Passes *passes;
+    const Format *format;
+    Filter across, down;
+    Pixels input;
+    uint8_t *rows, *image; /* Room for rows between the passes, and the output. */
+} Work;
+
+static size_t row_bytes(size_t pixels) { return 3 * pixels + SLACK; }
+
+static void filter_across(const Work *work, const uint8_t *in, size_t stride, size_t count, uint8_t *out) {
+    for (size_t row = 0; row < count; row += 4) {
+        const uint8_t *from[4];
+        uint8_t *to[4];
+        for (size_t i = 0; i < 4; i++) {
+            size_t at = row + i < count ? row + i : row;
+            from[i] = in + at * stride, to[i] = out + at * row_bytes(work->format->size);
+        }
+        work->passes->across(&work->across, from, to);
+    }
+}
+
+static void filter_down(const Work *work, int y, const uint8_t *in, size_t stride, size_t pixels, uint8_t *out) {
+    const Filter *f = &work->down;
+    work->passes->down(f->weights + (size_t)y * f->taps, f->count[y], f->shift, in + f->first[y] * stride, stride,
+                       3 * pixels, out);
+}
+
+static void across_then_down(const Work *work) {
+    size_t size = work->format->size, height = work->input.box.bottom - work->input.box.top;
+    uint8_t *finished = work->rows, *narrowed = finished + row_bytes(size);
+    filter_across(work, work->input.data, work->input.stride, height, narrowed);
+    for (size_t y = 0; y < size; y++) {
+        filter_down(work, y, narrowed, row_bytes(size), size, finished);
+        work->passes->store(work->format, finished, y, work->image);
+    }
+}
+
+static void down_then_across(const Work *work) {
+    size_t size = work->format->size, width = work->input.box.right - work->input.box.left;
+    uint8_t *finished = work->rows, *blended = finished + 4 * row_bytes(size);
+    for (size_t y = 0; y < size; y += 4) {
+        size_t count = size - y < 4 ? size - y : 4;
+        for (size_t i = 0; i < count; i++)
+            filter_down(work, y + i, work->input.data, work->input.stride, width, blended + i * row_bytes(width));
+        filter_across(work, blended, row_bytes(width), count, finished);
+        for (size_t i = 0; i < count; i++)
+            work->passes->store(work->format, finished + i * row_bytes(size), y + i, work->image);
+    }
+}
+
+bool resample(const Passes *passes, const Pixels *pixels, const Geometry *geometry, const Format *format,
+              Scratch *scratch, uint8_t *image) {
+    Sampling x = sampling_of(geometry->x, format), y = sampling_of(geometry->y, format);
+    Box box = box_needed(geometry, format);
+    size_t size = format->size, width = box.right - box.left, height = box.bottom - box.top;
+    /* Pillow 13's rule. Rounding between the passes makes their order worth 0.2 levels. */
+    int64_t shorter = y.axis.length - y.axis.resized, narrower = x.axis.length - x.axis.resized;
+    bool down_first = shorter > 0 && shorter > 2 * narrower;
+
+    size_t corner = (box.top - pixels->box.top) * pixels->stride + 3 * (size_t)(box.left - pixels->box.left);
+    bool has_room_after = corner + (height + 1) * pixels->stride + SLACK <= pixels->readable;
+    size_t x_bytes = filter_bytes(&x, size), y_bytes = filter_bytes(&y, size);
+    size_t rows_bytes = down_first ? 4 * row_bytes(size) + 5 * row_bytes(width) : (height + 2) * row_bytes(size);
+    size_t copy_bytes = has_room_after ? 0 : (height + 1) * 3 * width + SLACK;
+    uint8_t *memory = reserve(scratch, x_bytes + y_bytes + rows_bytes + copy_bytes);
+    if (!memory) return false;
+
+    Work work = {passes,
+                 format,
+                 make_filter(&x, format, geometry->flip, memory),
+                 make_filter(&y, format, false, memory + x_bytes),
+                 {.data = pixels->data + corner, .stride = pixels->stride, .box = box},
+                 memory + x_bytes + y_bytes,
+                 image};
+    if (!has_room_after) {
+        uint8_t *copy = work.rows + rows_bytes;
+        for (size_t row = 0; row < height; row++)
+            memcpy(copy + row * 3 * width, work.input.data + row * pixels->stride, 3 * width);
+        work.input.data = copy, work.input.stride = 3 * width;
+    }
+    (down_first ? down_then_across : across_then_down)(&work);
+    return true;
+}
