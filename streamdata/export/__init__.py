@@ -1,0 +1,1 @@
+"""Writing FFCV files and tar shards."""

@@ -1,0 +1,1 @@
+"""The loader: batches, workers, state and transfer to a device."""

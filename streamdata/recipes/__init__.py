@@ -1,0 +1,1 @@
+"""Ready-made loaders, each a few lines over `Loader`."""

@@ -1,0 +1,32 @@
+"""CLIP's preprocessing and loader."""
+
+from typing import Any
+
+from streamdata.datasets.opening import open_dataset
+from streamdata.imaging.transform import ImageTransform
+from streamdata.loading.loader import Loader
+
+
+def build_preprocess(input_size: int) -> ImageTransform:
+    """CLIP's: bicubic antialiased resize of the short side, centre crop, RGB, CLIP's mean and std."""
+    return ImageTransform(input_size)
+
+
+def build_dataloader(args: Any, global_rank: int, world_size: int, is_train: bool = True) -> Loader:
+    """Batches of (images, texts, keys).
+
+    `args` has `data_root`, `data_name` (a name or a list), `input_size`, `batch_size` (for each rank),
+    `num_workers` and `pin_mem`, and may have `seed`. Training shuffles, and drops the last partial
+    batch. Evaluation keeps dataset order, and drops nothing.
+    """
+    return Loader(
+        open_dataset(args.data_name, root=args.data_root),
+        batch_size=args.batch_size,
+        image_transform=build_preprocess(args.input_size),
+        shuffle=bool(is_train),
+        seed=getattr(args, "seed", None) or 0,
+        rank=global_rank,
+        world_size=world_size,
+        num_workers=args.num_workers,
+        pin_memory=args.pin_mem,
+    )

@@ -1,0 +1,46 @@
+"""A loader in the shape that open_clip's training loop expects."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from streamdata.loading.loader import Loader
+
+
+class _OpenClipLoader:
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    @property
+    def num_batches(self) -> int:
+        """For each rank."""
+        return len(self._loader)
+
+    @property
+    def num_samples(self) -> int:
+        """Over all ranks."""
+        steps = self._loader._steps(0)
+        return len(steps) * steps.global_batch if steps.drop_last else steps.length
+
+    def __len__(self) -> int:
+        return self.num_batches
+
+    def __iter__(self) -> Iterator[Any]:
+        outputs = self._loader._pipeline.outputs
+        image, text = outputs.place_of("image"), outputs.place_of("text")
+        for batch in self._loader:
+            yield batch if image is None or text is None else (batch[image], batch[text])
+
+
+class _OpenClipData:
+    def __init__(self, loader: Loader) -> None:
+        self.dataloader = _OpenClipLoader(loader)
+        self.set_epoch = loader.set_epoch
+
+
+def open_clip_data(loader: Loader) -> _OpenClipData:
+    """What open_clip keeps in `data["train"]` or `data["val"]`: `.dataloader` and `.set_epoch`.
+
+    Give the loader the tokenizer as `text_transform`. Tuples become (images, tokens). Dicts, which
+    the loop of open_clip 4 wants, pass through: use `fields={"image": "image", "text": "text"}`.
+    """
+    return _OpenClipData(loader)

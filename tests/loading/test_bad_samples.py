@@ -1,0 +1,127 @@
+import errno
+import os
+
+import pytest
+
+from streamdata import DataError, ImageTransform, Loader, Order, mix, open_dataset
+from streamdata.storage import spans
+from tests.support.ranks import AUGMENT, global_batches, labels, loaders
+from tests.support.shards import jpeg, samples, write_shards, write_tar
+
+BAD = {3, 25, 26, 59}
+OPTIONS = {"fields": ("label", "image"), "image_transform": AUGMENT}
+
+
+@pytest.fixture
+def spoiled(tmp_path):
+    return open_dataset(write_shards(tmp_path / "spoiled", [20, 20, 20], bad=BAD))
+
+
+@pytest.fixture
+def clean(tmp_path):
+    return open_dataset(write_shards(tmp_path / "clean", [20, 20, 20]))
+
+
+@pytest.mark.parametrize("shuffle", [True, False, Order(lanes=3, window=20)])
+def test_with_drop_last_a_bad_sample_is_replaced_alike_on_any_layout(spoiled, clean, shuffle):
+    options = {**OPTIONS, "shuffle": shuffle, "drop_last": True}
+    batches = global_batches(loaders(spoiled, 12, 1, **options))
+    assert batches == global_batches(loaders(spoiled, 4, 3, num_workers=2, **options))
+    for ours, planned in zip(batches, global_batches(loaders(clean, 12, 1, **options)), strict=True):
+        for label, pixels, planned_label, planned_pixels in zip(*ours, *planned, strict=True):
+            if planned_label not in BAD:
+                assert (label, pixels) == (planned_label, planned_pixels)
+            else:
+                assert label not in {*BAD, *planned[0]}
+                assert not isinstance(shuffle, Order) or label // 20 == planned_label // 20
+
+
+@pytest.mark.parametrize("transform", [ImageTransform(8), ImageTransform(8, then=abs)])
+@pytest.mark.parametrize("drop_last", [True, False])
+def test_every_field_of_a_row_belongs_to_one_sample(spoiled, clean, transform, drop_last):
+    fields = ("image", "text", "key", "label", "index")
+    loader = Loader(spoiled, 12, image_transform=transform, fields=fields, drop_last=drop_last, num_workers=2)
+    rows = [row for batch in loader for row in zip(*batch, strict=True)]
+    assert len(rows) == (60 if drop_last else 56)
+    for image, text, key, label, index in rows:
+        assert (text, key[-6:], index) == (f"caption {label}", f"{label:06d}", label)
+        assert image.equal(transform(clean[label]["image"]))
+
+
+def test_a_stand_in_comes_from_the_same_source_and_subset(spoiled, tmp_path):
+    other = open_dataset(write_shards(tmp_path / "other", [40], first=100))
+    delivered = labels(loaders(mix([spoiled.select([3, 4, 25, 7]), other]), 4, 1, **OPTIONS))
+    assert sorted(label for label in delivered if label >= 100) == list(range(100, 140))
+    assert {label for label in delivered if label < 100} == {4, 7}
+
+
+def test_without_drop_last_it_is_left_out_counted_and_logged(spoiled, caplog):
+    [loader] = loaders(spoiled, 1, 1, shuffle=False, **OPTIONS)
+    batches = list(loader)
+    assert [label for batch, _ in batches for label in batch.tolist()] == sorted(set(range(60)) - BAD)
+    assert batches[3][1].shape == (0, 3, 8, 8)
+    assert loader.num_bad == 4
+    assert loader.bad_samples[0].key.endswith("spoiled/00000.tar/000003")
+    assert "no known format" in loader.bad_samples[0].cause
+    assert all(key in caplog.text and cause in caplog.text for key, cause in loader.bad_samples)
+
+
+def test_too_many_stop_the_run_once_a_thousand_samples_were_seen(spoiled):
+    [loader] = loaders(mix([spoiled], repeats=[30]), 50, 1, **OPTIONS)
+    batches = []
+    with pytest.raises(DataError, match=r"of this rank's 1,000 samples were bad, more than max_bad_fraction=0\.05"):
+        batches.extend(loader)
+    assert len(batches) == 19
+
+
+def test_only_the_last_thousand_are_kept(spoiled):
+    [loader] = loaders(spoiled.select([3] * 1100), 550, 1, shuffle=False, max_bad_fraction=1, **OPTIONS)
+    list(loader)
+    assert (loader.num_bad, len(loader.bad_samples)) == (1100, 1000)
+
+
+def test_with_a_limit_of_zero_the_first_raises(spoiled):
+    with pytest.raises(DataError, match="000003 is bad"):
+        list(Loader(spoiled, 4, shuffle=False, max_bad_fraction=0))
+
+
+def test_a_source_with_no_good_sample_is_an_error(spoiled):
+    with pytest.raises(DataError, match="every sample tried in its place"):
+        list(Loader(spoiled.select(sorted(BAD)), 2))
+
+
+def test_a_skipped_window_is_filled_from_the_next_and_does_not_stop_the_run(tmp_path):
+    folder = write_shards(tmp_path, [600, 600, 600])
+    open_dataset(folder)
+    [loader] = loaders(open_dataset(folder, skip_shards=["00001.tar"]), 100, 1, shuffle=Order(lanes=1, window=600))
+    delivered = labels([loader])
+    assert (len(delivered), loader.num_bad) == (1800, 600)
+    assert not set(delivered) & set(range(600, 1200))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_exception_in_a_users_transform_raises_with_the_key(clean, workers):
+    with pytest.raises(ZeroDivisionError) as raised:
+        list(Loader(clean, 4, text_transform=lambda text: 1 // (text != "caption 7"), num_workers=workers))
+    assert raised.value.__notes__[0].endswith("00000.tar/000007.")
+
+
+def test_an_io_error_raises(clean, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    list(loader := Loader(clean, 4))
+    monkeypatch.setattr(spans, "read_all", lambda wanted: [None] * len(wanted))
+    monkeypatch.setattr(os, "pread", fail)
+    with pytest.raises(DataError, match=r"\.tar cannot be read: Input/output error"):
+        list(loader)
+
+
+def test_a_caption_that_some_lack_is_bad_and_one_that_all_lack_is_an_error(tmp_path):
+    write_tar(tmp_path / "0.tar", [("a.jpg", jpeg()), ("a.cls", "1"), ("b.jpg", jpeg()), ("b.json", "{}")])
+    with pytest.raises(DataError, match=r"'text'.*present are: \.cls, \.jpg, \.json"):
+        next(iter(Loader(open_dataset(tmp_path), 1)))
+    write_tar(tmp_path / "1.tar", samples([5]))
+    loader = Loader(open_dataset(tmp_path), 3, shuffle=False)
+    assert [texts for _, texts, _ in loader] == [["caption 5"]]
+    assert [cause for _, cause in loader.bad_samples] == ["it has no text"] * 2
