@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from streamdata.datasets.opening import open_dataset as open_dataset
     from streamdata.errors import DataError as DataError
     from streamdata.errors import DataWarning as DataWarning
+    from streamdata.export.ffcv import write_ffcv_dataset as write_ffcv_dataset
     from streamdata.imaging.augment import RandAugment as RandAugment
     from streamdata.imaging.crops import CenterCrop as CenterCrop
     from streamdata.imaging.crops import RandomResizedCrop as RandomResizedCrop
@@ -20,8 +21,13 @@ if TYPE_CHECKING:
     from streamdata.imaging.transform import ImageTransform as ImageTransform
     from streamdata.loading.loader import Loader as Loader
     from streamdata.order.settings import Order as Order
+    from streamdata.pipes.transform import apply_transform as apply_transform
     from streamdata.recipes.clip import build_dataloader as build_dataloader
     from streamdata.recipes.clip import build_preprocess as build_preprocess
+    from streamdata.recipes.datapipe import build_datapipe as build_datapipe
+    from streamdata.recipes.imagenet import get_loader as get_loader
+    from streamdata.recipes.imagenet import get_train_loader_strong_aug as get_train_loader_strong_aug
+    from streamdata.recipes.lightning import ImagenetFfcvDataModule as ImagenetFfcvDataModule
     from streamdata.recipes.open_clip import open_clip_data as open_clip_data
     from streamdata.storage.cache import Cache as Cache
 
@@ -34,18 +40,24 @@ _HOMES = {
     "DataWarning": "errors",
     "Dataset": "datasets.dataset",
     "ImageTransform": "imaging.transform",
+    "ImagenetFfcvDataModule": "recipes.lightning",
     "Loader": "loading.loader",
     "Order": "order.settings",
     "RandAugment": "imaging.augment",
     "RandomResizedCrop": "imaging.crops",
     "ResolutionRamp": "imaging.ramp",
+    "apply_transform": "pipes.transform",
     "build_dataloader": "recipes.clip",
+    "build_datapipe": "recipes.datapipe",
     "build_preprocess": "recipes.clip",
+    "get_loader": "recipes.imagenet",
+    "get_train_loader_strong_aug": "recipes.imagenet",
     "mix": "datasets.dataset",
     "open_clip_data": "recipes.open_clip",
     "open_dataset": "datasets.opening",
+    "write_ffcv_dataset": "export.ffcv",
 }
-__all__ = list(_HOMES)
+__all__ = [name for name in _HOMES if name != "ImagenetFfcvDataModule"]  # Lightning is optional.
 
 
 def __getattr__(name: str) -> Any:

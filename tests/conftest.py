@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from streamdata import errors
+from tests.support.readers import through_loader, through_pipes
 from tests.support.shards import write_shards
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -47,3 +48,9 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the outside data in ../shared")
     return SHARED
+
+
+@pytest.fixture(params=[through_loader, through_pipes])
+def read(request):
+    """Gives the (image, text, key) of each good sample."""
+    return request.param

@@ -55,6 +55,4 @@ def test_opening_a_dataset_does_not_import_torch(shards):
 
 @pytest.mark.parametrize("name", streamdata.__all__)
 def test_every_public_name_is_documented(name):
-    if name == "ImagenetFfcvDataModule":
-        pytest.importorskip("lightning")
     assert getattr(streamdata, name).__doc__

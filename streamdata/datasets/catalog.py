@@ -38,6 +38,14 @@ class Catalog:
             raise ValueError("No dataset is named: the list is empty.")
         return [(name, Entry(shards=tuple(what)) if isinstance(what, list) else what) for name, what in resolved]
 
+    def plain_entries(self, wanted: PathLike | Iterable[PathLike]) -> list[Entry]:
+        """The entries that hold shards, each once: a mix stands for those that it names."""
+        waiting = [entry for _, entry in self.resolve(wanted)]
+        for entry in waiting:
+            parts = self.resolve(entry.mix.names) if entry.mix else ()
+            waiting += [part for _, part in parts if part not in waiting]
+        return [entry for entry in waiting if not entry.mix]
+
     def locations(self, entry: Entry) -> list[Location]:
         base = join(self._root, entry.root or "")
         texts = [text for pattern in entry.shards or [""] for text in split_locations(pattern)]

@@ -10,6 +10,7 @@ from streamdata.formats.ffcv import FfcvFile, Kind
 from streamdata.formats.fields import Places
 from streamdata.formats.images import decode_image
 from streamdata.order.cycles import Layout
+from streamdata.order.hashing import Ints
 from streamdata.storage.files import map_file
 from streamdata.storage.spans import Span
 from streamdata.storage.stored_file import StoredFile
@@ -58,6 +59,9 @@ class FfcvShard:
             decode_image(make(blob)) if is_other_image else make(blob)
             for blob, (make, is_other_image) in zip(blobs, recipe)
         ]
+
+    def labels(self) -> Ints:
+        return np.array(self._contents().fields[self._stored_name("label")].cells)
 
     def check_unchanged(self) -> None:
         """Raw pixels from the wrong file would pass for an image, so a new export must be noticed."""

@@ -9,8 +9,7 @@ from streamdata.datasets.blend import Blend
 from streamdata.datasets.catalog import Catalog, PathLike
 from streamdata.datasets.counting import count_samples
 from streamdata.datasets.dataset import Dataset, chain, mix
-from streamdata.datasets.ffcv_shard import FfcvShard
-from streamdata.datasets.location import FFCV_NAME, TAR_NAME, Location
+from streamdata.datasets.location import Location
 from streamdata.datasets.registry import Entry
 from streamdata.datasets.shard import Shard
 from streamdata.datasets.side_files import CLASS_NAMES, TEMPLATES, SideFiles
@@ -20,8 +19,6 @@ from streamdata.datasets.source import Source
 from streamdata.datasets.survey import Survey, survey
 from streamdata.datasets.tar_shard import TarShard
 from streamdata.errors import ConfigError, warn
-from streamdata.formats.ffcv import looks_like_ffcv
-from streamdata.formats.fields import Places
 from streamdata.storage.cache import Cache
 from streamdata.storage.folder import LocalFolder
 from streamdata.storage.stored_file import StoredFile
@@ -56,16 +53,6 @@ def open_dataset(
     return dataset
 
 
-def make_shard(found: Survey, name: str, places: Places, cache: Cache) -> TarShard | FfcvShard:
-    found.check_present(name)
-    file = StoredFile(found.folder, name, cache, (found.listing or {}).get(name))
-    if not TAR_NAME.fullmatch(name):
-        with file.open() as local:
-            if FFCV_NAME.fullmatch(name) or looks_like_ffcv(os.pread(local.fileno(), 2, 0)):
-                return FfcvShard(file, places)
-    return TarShard(file, places, found.side_files.stored.get(name), found.side_files.claims.get(name))
-
-
 class _Opener:
     def __init__(self, catalog: Catalog, split: str | None, skip_list: SkipList, cache: Cache) -> None:
         self._catalog, self._split, self.skip_list, self._cache = catalog, split, skip_list, cache
@@ -94,12 +81,11 @@ class _Opener:
 
     def _location(self, location: Location, entry: Entry, is_only: bool) -> Dataset:
         gone = self.skip_list.names_in(location.folder, is_only_folder=is_only)
-        found = survey(location, self._split or entry.split, gone)
-        places = Places(entry.image, entry.text, entry.label)
+        found = survey(location, self._split or entry.split, gone=gone)
         shards: list[Shard] = [
             self._skipped(found, name)
             if self.skip_list.skips(found.folder, name)
-            else make_shard(found, name, places, self._cache)
+            else found.shard(name, entry.places, self._cache)
             for name in found.names
         ]
         count_samples(found.folder, [shard for shard in shards if isinstance(shard, TarShard)])

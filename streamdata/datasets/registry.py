@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import yaml
 
 from streamdata.errors import ConfigError, NotFoundError, suggest
+from streamdata.formats.fields import Places
 from streamdata.formats.text import decode_text
 from streamdata.storage.urls import redact
 
@@ -38,6 +39,10 @@ class Entry:
     text: str | None = None
     label: str | None = None
     mix: Mix | None = None
+
+    @property
+    def places(self) -> Places:
+        return Places(self.image, self.text, self.label)
 
 
 def load_registry(path: str | os.PathLike[str] | None = None) -> dict[str, Entry]:

@@ -87,15 +87,15 @@ def concatenate(sources: Sequence[Source]) -> Source:
 
 def read_rows(rows: Sequence[tuple[Shard, int]], fields: tuple[str, ...], *, by_range: bool) -> list[Record]:
     """Reads some samples. With `by_range`, remote shards are not downloaded whole if that can be helped."""
-    located: list[tuple[str, Any]] = []
+    located: list[tuple[str, Any, slice]] = []
     spans: list[Span] = []
     for shard, row in rows:
         try:
             key, own_spans, recipe = shard.locate(row, fields)
-            spans += own_spans
         except SampleError as error:
-            key, recipe = shard.key(row), error.with_traceback(None)
-        located.append((key, recipe))
+            key, own_spans, recipe = shard.key(row), [], error.with_traceback(None)
+        located.append((key, recipe, slice(len(spans), len(spans) + len(own_spans))))
+        spans += own_spans
 
     shards = {id(shard): shard for shard, _ in rows}.values()
     ranged = {shard.file for shard in shards if by_range and shard.has_offsets and shard.file.folder.is_remote}
@@ -105,12 +105,10 @@ def read_rows(rows: Sequence[tuple[Shard, int]], fields: tuple[str, ...], *, by_
             shard.check_unchanged()
 
     records: list[Record] = []
-    at = 0
-    for (shard, _), (key, values) in zip(rows, located):
+    for (shard, _), (key, values, own) in zip(rows, located):
         if not isinstance(values, SampleError):
-            at += len(fields)
             try:
-                values = shard.unpack(key, blobs[at - len(fields) : at], values)
+                values = shard.unpack(key, blobs[own], values)
             except SampleError as error:
                 values = error.with_traceback(None)
         records.append((key, values))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from streamdata.datasets.index import load_table, save_table, table_path
 from streamdata.datasets.table import PREFIX, Table
 from streamdata.errors import ConfigError
-from streamdata.storage.files import digest, map_file, write_whole
+from streamdata.storage.files import digest, map_file, write_output
 from streamdata.storage.folder import Folder
 
 FILE_NAME = "streamdata.index"  # Other tools glob for .json, .idx and .tar.
@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
 def write_index(path: Path, rows: Mapping[str, Row], tables: Iterable[Table]) -> None:
     directory = json.dumps(rows, separators=(",", ":")).encode()
-    with write_whole(path) as file:
+    with write_output(path) as file:
         file.write(PREFIX.pack(_MAGIC, VERSION, len(directory)) + directory)
         for table in tables:
             file.write(table.data)

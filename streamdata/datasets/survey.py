@@ -1,16 +1,23 @@
 """Which shards a location holds, from one listing and its side files."""
 
+import os
 import posixpath
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-from streamdata.datasets.location import TAR_NAME, Location, empty_folder, missing_folder
+from streamdata.datasets.ffcv_shard import FfcvShard
+from streamdata.datasets.location import FFCV_NAME, TAR_NAME, Location, empty_folder, missing_folder
 from streamdata.datasets.side_files import STATS, SideFiles
+from streamdata.datasets.tar_shard import TarShard
 from streamdata.errors import ConfigError, NotFoundError, ShardError, suggest
+from streamdata.formats.ffcv import looks_like_ffcv
+from streamdata.formats.fields import Places
+from streamdata.storage.cache import Cache
 from streamdata.storage.folder import Folder, Listing
 from streamdata.storage.patterns import is_glob, matches, natural_key
 from streamdata.storage.retry import AccessDenied
+from streamdata.storage.stored_file import StoredFile
 from streamdata.storage.urls import is_http
 
 
@@ -21,7 +28,20 @@ class Survey:
     listing: Listing | None
     side_files: SideFiles
 
-    def check_present(self, name: str) -> None:
+    def file(self, name: str, cache: Cache) -> StoredFile:
+        self._check_present(name)
+        return StoredFile(self.folder, name, cache, (self.listing or {}).get(name))
+
+    def shard(self, name: str, places: Places, cache: Cache) -> TarShard | FfcvShard:
+        """A tar shard still has to be counted. A file with another name is known by its content."""
+        file = self.file(name, cache)
+        if not TAR_NAME.fullmatch(name):
+            with file.open() as local:
+                if FFCV_NAME.fullmatch(name) or looks_like_ffcv(os.pread(local.fileno(), 2, 0)):
+                    return FfcvShard(file, places)
+        return TarShard(file, places, self.side_files.stored.get(name), self.side_files.claims.get(name))
+
+    def _check_present(self, name: str) -> None:
         if self.listing is None or name in self.listing:
             return
         with suppress(OSError):  # A listing leaves out hidden files.
@@ -34,25 +54,38 @@ class Survey:
         raise ShardError.of(shown, f"is missing, though {promiser} lists it", remedy)
 
 
-def survey(location: Location, split: str | None, gone: Collection[str] = (), *, use_index: bool = True) -> Survey:
-    """`gone` names shards that keep their place in the order, though they may have been removed."""
+def survey(
+    location: Location,
+    split: str | None,
+    *,
+    gone: Collection[str] = (),
+    keep: Callable[[str], object] = TAR_NAME.fullmatch,
+    for_upkeep: bool = False,
+) -> Survey:
+    """Lists a location.
+
+    Args:
+        gone: Shards that keep their place in the order, though they may have been removed.
+        keep: Which of a whole folder's files to take.
+        for_upkeep: Takes all splits unless one is named, and passes over a stored index.
+    """
     folder, patterns = location.folder, location.patterns
     listing = _list(location)
     present = [*(listing or ()), *(name for name in gone if name not in (listing or ()))]
     names = present if patterns is None else _expand(folder, patterns, present)
     directories = {"", *map(posixpath.dirname, names), *([split] if split else [])}
-    side_files = SideFiles(folder, listing, directories, use_index=use_index)
+    side_files = SideFiles(folder, listing, directories, use_index=not for_upkeep)
     if patterns is None:
         promised = {name.removesuffix(STATS) + ".tar": name for name in present if name.endswith(STATS)}
         side_files.promised.update((name, by) for name, by in promised.items() if posixpath.basename(name)[0].isdigit())
-        names = sorted(filter(TAR_NAME.fullmatch, {*present, *side_files.promised}), key=natural_key)
+        names = sorted(filter(keep, {*present, *side_files.promised}), key=natural_key)
         if not names and listing is None:
             raise NotFoundError(
                 f"{folder.show()} cannot be listed.\nName its shards by a range: {folder.show('{00000..00099}.tar')}"
             )
         if not names:
             raise empty_folder(folder.show())
-    if split or patterns is None:
+    if split or (patterns is None and not for_upkeep):
         names = _of_split(folder, names, side_files, split)
     side_files.read_stats(names)
     return Survey(folder, names, listing, side_files)
@@ -92,7 +125,7 @@ def _expand(folder: Folder, patterns: list[str], present: list[str]) -> list[str
 def _of_split(folder: Folder, names: list[str], side_files: SideFiles, split: str | None) -> list[str]:
     splits = side_files.splits
     if split is None:
-        if len(splits) > 1:
+        if sum(not set(shards).isdisjoint(names) for shards in splits.values()) > 1:
             raise ConfigError(
                 f"{folder.show()} holds several splits: {', '.join(sorted(splits))}.\nChoose one with split=."
             )

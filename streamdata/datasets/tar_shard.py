@@ -100,6 +100,14 @@ class TarShard:
             oldest._table = None
         return table
 
+    def count_by_scanning(self) -> Table:
+        """Makes sure that the cached index has the shard, and takes the count from there."""
+        table = index.ensure_table(self.file, self.check_ending)
+        assert table
+        self.check_ending(table)
+        self.count, self.stored = table.samples, None
+        return table
+
     def check_ending(self, table: Table) -> None:
         """A cut between two members looks like a tar that was written without its closing blocks."""
         if self.claim and not table.is_terminated and table.samples != self.claim.samples:

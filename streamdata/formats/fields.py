@@ -12,6 +12,7 @@ from streamdata.formats.text import decode_text, filled_lines
 Parser = Callable[[memoryview, str], Any]  # Takes a member's bytes and the sample's key.
 
 NAMED_FIELDS = ("image", "text", "texts", "label")
+EVERY_MEMBER = ("*",)  # In place of fields: gives (extension, bytes) for each member.
 _JSON_KEYS = {"text": ("caption", "text", "txt"), "label": ("label",)}
 _EXTENSIONS = {"text": (*CAPTION_EXTENSIONS, ".json"), "label": (".cls", ".json")}
 
@@ -27,6 +28,8 @@ class Places(NamedTuple):
 @lru_cache(maxsize=4096)
 def find_fields(fields: tuple[str, ...], extensions: tuple[str, ...], places: Places) -> tuple[list[int], list[Parser]]:
     """For each field, the position of the member that holds it, and its parser."""
+    if fields == EVERY_MEMBER:
+        return list(range(len(extensions))), [partial(_named, extension) for extension in extensions]
     found = [_find(field, extensions, places) for field in fields]
     return [at for at, _ in found], [parser for _, parser in found]
 
@@ -71,12 +74,16 @@ def _bytes(data: memoryview, key: str) -> bytes:
     return bytes(data)
 
 
+def _named(extension: str, data: memoryview, key: str) -> tuple[str, bytes]:
+    return extension, bytes(data)
+
+
 def _captions(data: memoryview, key: str) -> list[str]:
     return filled_lines(caption(data, key))
 
 
 def _label(data: memoryview, key: str) -> int:
-    return _as_label(caption(data, key))
+    return as_label(caption(data, key))
 
 
 def _json(data: memoryview, key: str) -> Any:
@@ -92,7 +99,7 @@ def _from_json(field: str, paths: tuple[str, ...], data: memoryview, key: str) -
     if value is None or value == []:
         raise MissingFieldError(field)
     if field == "label":
-        return _as_label(value)
+        return as_label(value)
     texts = value if isinstance(value, list) else [value]
     if not all(isinstance(text, str) for text in texts):
         raise SampleError(f"its caption is not text: {value!r:.60}")
@@ -107,7 +114,7 @@ def _look_up(document: Any, path: str) -> Any:
     return document
 
 
-def _as_label(value: Any) -> int:
+def as_label(value: Any) -> int:
     try:
         label = int(value)
         if -(2**63) <= label < 2**63 and (isinstance(value, str) or label == value):

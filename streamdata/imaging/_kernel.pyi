@@ -14,5 +14,5 @@ def measure(images: list[Any], /) -> bytearray:
 def render(images: list[Any], views: list[tuple[Any, ...]], portable: bool = False, /) -> bytes:
     """Makes every view of every image, and returns for each image whether it could.
 
-    A view is (geometry, out, size, bicubic, channels_last, element, scale, bias): see `kernel.h`.
+    A view is (geometry, out, (width, height), bicubic, channels_last, element, scale, bias): see `kernel.h`.
     """

@@ -51,6 +51,11 @@ def settings_of(transform: Any) -> dict[str, Any]:
     return settings
 
 
+def makes_a_tensor(transform: Any) -> bool:
+    """Whether a pipeline starts from a PIL image, going by its having a step that ends that."""
+    return any(_kind(step) in ("ToTensor", "MaybeToTensor", *_WRAPPING) for step in _flattened(transform))
+
+
 class _Steps:
     def __init__(self, transform: Any) -> None:
         steps = list(_flattened(transform))

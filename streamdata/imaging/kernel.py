@@ -90,7 +90,7 @@ def render(images: list[StoredImage], targets: Sequence[Target], *, portable: bo
     """Makes every view of every image. Returns, for each image, whether it could."""
     if _kernel:
         views = [
-            (geometry, out, f.size, f.bicubic, f.channels_last, ELEMENTS.index(f.dtype), f.scale, f.bias)
+            (geometry, out, (f.size, f.size), f.bicubic, f.channels_last, ELEMENTS.index(f.dtype), f.scale, f.bias)
             for f, geometry, out in targets
         ]
         return _kernel.render(images, views, portable)
@@ -99,6 +99,17 @@ def render(images: list[StoredImage], targets: Sequence[Target], *, portable: bo
             levels = _resize_with_torch(image, geometry[row].tolist(), format)
             format.as_images(torch.from_numpy(out[row : row + 1])).copy_(format.normalise(levels))
     return [isinstance(image, np.ndarray) for image in images]
+
+
+def resize(image: StoredImage, size: tuple[int, int], new_size: tuple[int, int]) -> Pixels | None:
+    """A whole image at another width and height, bicubically. None if it has to be decoded first."""
+    if not _kernel:
+        is_decoded = isinstance(image, np.ndarray)
+        return np.asarray(Image.fromarray(np.asarray(image)).resize(new_size)) if is_decoded else None
+    geometry = np.array([0, size[0], new_size[0], 0, 0, size[1], new_size[1], 0, 0], np.int32)
+    out = np.empty((*new_size[::-1], 3), np.uint8)
+    [done] = _kernel.render([image], [(geometry, out, new_size, True, True, 0, (1, 1, 1), (0, 0, 0))])
+    return out if done else None
 
 
 def _resize_with_torch(image: Any, geometry: list[int], format: Format) -> torch.Tensor:

@@ -23,6 +23,13 @@ def usable_cpus() -> int:
     return min(limits)
 
 
+def allotted_cpus() -> int:
+    """This rank's part of the usable cores."""
+    if (per_task := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
+        return min(int(per_task), usable_cpus())
+    return max(1, usable_cpus() // ranks_per_node(rank_and_world(None, None)[1]))
+
+
 def memory_bytes() -> int:
     limits = [*_cgroup("", "memory.max"), *_cgroup("memory", "memory.limit_in_bytes")]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -17,7 +17,7 @@ def settle(order: Order | None, blend: Blend, seed: int, world_size: int) -> Shu
     """None is dataset order."""
     kind = "sequential" if order is None else order.kind
     if order and kind == "auto":
-        kind = "quasi_random" if order.lanes or order.window or _wants_locality(blend) else "random"
+        kind = "quasi_random" if order.lanes or order.window or wants_locality(blend) else "random"
     if kind == "partition" and blend.shares:
         raise ValueError("A mix has no fixed samples to partition. Use another order, or a list of datasets.")
     lanes, windows = [], []
@@ -58,7 +58,7 @@ def plan_epoch(blend: Blend, shuffle: Shuffle, epoch: int) -> Plan:
     return Plan(layouts, blend.quotas, shuffle, epoch)
 
 
-def _wants_locality(blend: Blend) -> bool:
+def wants_locality(blend: Blend) -> bool:
     files = {id(shard.file.folder): shard.file for source in blend.sources for shard in source.shards}.values()
     if any(not isinstance(file.folder, LocalFolder) or file.folder.is_on_network() for file in files):
         return True

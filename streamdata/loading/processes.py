@@ -4,13 +4,10 @@ The kernel's output comes back through a few slots of shared memory that live as
 Sharing each batch afresh would cost as much in page faults as the kernel does.
 """
 
-import multiprocessing
 import os
 import pickle
 import queue
 import shutil
-import signal
-import threading
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -22,6 +19,7 @@ import torch
 import torch.multiprocessing  # Teaches pickling between processes to share tensors.
 
 from streamdata.errors import DataWarning, warn
+from streamdata.loading.children import settle_in, start_context
 from streamdata.loading.job import Job, Part
 from streamdata.loading.workers import Memory, cut, rows_of
 from streamdata.order.hashing import Ints
@@ -38,10 +36,7 @@ Reply = tuple[bytes, dict[int, torch.Tensor], list[tuple[str, str | None]]]
 
 class Processes:
     def __init__(self, job: Job, count: int, batch_size: int) -> None:
-        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        context = multiprocessing.get_context(method)
-        if method != "fork":
-            _check_picklable(job, method)
+        context = start_context({f"The {column.field} transform": column.transform for column in job.columns})
         self._count, slots = count, count * _SLOTS_PER_WORKER
         self._rows = next(cut(batch_size, count, _LARGEST_PART)).stop
         self._slots = {at: _shared((slots, self._rows, f.image_bytes), torch.uint8) for at, f in job.formats.items()}
@@ -111,17 +106,6 @@ def _shared(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     )
 
 
-def _check_picklable(job: Job, method: str) -> None:
-    for column in job.columns:
-        try:
-            pickle.dumps(column.transform)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise TypeError(
-                f"The {column.field} transform cannot be sent to a worker that starts by {method}: {error}.\n"
-                "Define it at the top level of a module, or pass num_workers=0."
-            ) from None
-
-
 # The rest runs in the workers.
 
 _worker: dict[str, Any] = {}
@@ -129,18 +113,8 @@ _worker: dict[str, Any] = {}
 
 def _start_worker(job: Job, slots: Slots, stopped: _Flag) -> None:
     _worker.update(job=job, slots=slots)
-    torch.set_num_threads(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and shuts us down.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not a handler inherited from the trainer.
+    settle_in()
     cancellation.watch(stopped)
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-
-
-def _exit_with_parent(launcher: int) -> None:
-    parent = multiprocessing.parent_process()
-    while parent and parent.is_alive() and os.getppid() == launcher:
-        time.sleep(0.5)
-    os._exit(1)
 
 
 def _work(positions: Ints, samples: Ints, slot: int) -> Reply:

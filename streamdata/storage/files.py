@@ -53,6 +53,23 @@ def write_whole(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 
 @contextmanager
+def write_output(path: Path) -> Iterator[BinaryIO]:
+    """`write_whole` for a file that the user named, with errors to match."""
+    if path.is_dir():
+        raise StorageError(f"Cannot write {path}: it is a folder.\nGive the name of a file.")
+    started = False
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with write_whole(path) as file:
+            started = True
+            yield file
+    except OSError as error:
+        if started and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise  # From reading the input.
+        raise StorageError(f"Cannot write {path}: {error.strerror}.\nMake room, or choose another place.") from None
+
+
+@contextmanager
 def locked(path: Path) -> Iterator[BinaryIO]:
     """Creates and locks `path`, and removes it afterwards. A dead holder's lock is free at once."""
     while True:

@@ -110,7 +110,8 @@ for batch in streamdata.Loader(streamdata.open_dataset({str(shards)!r}), 2, text
 def test_a_script_can_end_in_the_middle_of_a_pass(shards):
     code = f"""
 import streamdata
-passes = [iter(streamdata.Loader(streamdata.open_dataset({str(shards)!r}), 2, text_transform=t)) for t in (str.upper, None)]
+data = streamdata.open_dataset({str(shards)!r})
+passes = [iter(streamdata.Loader(data, 2, text_transform=t)) for t in (str.upper, None)]
 print(len([next(batches) for batches in passes]))
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)

@@ -110,7 +110,7 @@ INLINE void stream(Element element, __m256i levels, __m256 scale, __m256 bias, u
 }
 
 INLINE void store_as(Element element, const Format *format, const uint8_t *row, size_t y, uint8_t *image) {
-    size_t size = format->size, width = element_size(element);
+    size_t size = format->width, width = element_size(element);
     __m256 scale[3], bias[3];
     if (format->channels_last) {
         for (int i = 0; i < 3; i++) { /* 8 elements on, the channels have turned by two. */
@@ -132,13 +132,13 @@ INLINE void store_as(Element element, const Format *format, const uint8_t *row, 
         scale[c] = _mm256_set1_ps(format->scale[c]), bias[c] = _mm256_set1_ps(format->bias[c]);
         for (size_t x = 0; x < size; x += 8) {
             __m256i levels = _mm256_shuffle_epi8(load_lanes(row + 3 * x + c, row + 3 * x + c + 12), every_third);
-            stream(element, levels, scale[c], bias[c], image + ((c * size + y) * size + x) * width);
+            stream(element, levels, scale[c], bias[c], image + ((c * format->height + y) * size + x) * width);
         }
     }
 }
 
 static AVX2 void store(const Format *format, const uint8_t *row, int y, uint8_t *image) {
-    bool aligned = format->size % 8 == 0 && (uintptr_t)image % 32 == 0;
+    bool aligned = format->width % 8 == 0 && (uintptr_t)image % 32 == 0;
     if (!aligned || (format->element == UINT8 && format->channels_last)) {
         portable_passes.store(format, row, y, image);
         return;
@@ -149,7 +149,7 @@ static AVX2 void store(const Format *format, const uint8_t *row, int y, uint8_t 
     case BFLOAT16: store_as(BFLOAT16, format, row, y, image); break;
     case FLOAT32: store_as(FLOAT32, format, row, y, image); break;
     }
-    if (y == format->size - 1) _mm_sfence();
+    if (y == format->height - 1) _mm_sfence();
 }
 
 const Passes *best_passes(void) {

@@ -31,9 +31,9 @@ typedef struct {
 
 typedef enum { UINT8, FLOAT16, BFLOAT16, FLOAT32 } Element;
 
-/* What is made of an image: a square of `level * scale + bias`. */
+/* What is made of an image: elements of `level * scale + bias`. */
 typedef struct {
-    int size, bicubic, channels_last;
+    int width, height, bicubic, channels_last;
     Element element;
     float scale[3], bias[3];
 } Format;

@@ -5,7 +5,7 @@
 
 #include "kernel.h"
 
-enum { MOST_VIEWS = 64, LARGEST_OUTPUT = 16384 };
+enum { MOST_VIEWS = 64, LARGEST_OUTPUT = 65535 };
 
 typedef struct {
     Py_ssize_t count;
@@ -43,23 +43,24 @@ static bool is_valid(Axis axis, int size) {
 }
 
 static size_t image_bytes(const Format *format) {
-    return 3 * element_size(format->element) * format->size * format->size;
+    return 3 * element_size(format->element) * format->width * format->height;
 }
 
 static bool borrow_view(PyObject *tuple, Py_ssize_t images, View *view) {
     Format *f = &view->format;
     int element;
-    if (!PyArg_ParseTuple(tuple, "y*w*ippi(fff)(fff)", &view->geometry, &view->out, &f->size, &f->bicubic,
-                          &f->channels_last, &element, &f->scale[0], &f->scale[1], &f->scale[2], &f->bias[0],
-                          &f->bias[1], &f->bias[2]))
+    if (!PyArg_ParseTuple(tuple, "y*w*(ii)ppi(fff)(fff)", &view->geometry, &view->out, &f->width, &f->height,
+                          &f->bicubic, &f->channels_last, &element, &f->scale[0], &f->scale[1], &f->scale[2],
+                          &f->bias[0], &f->bias[1], &f->bias[2]))
         return false;
     f->element = element;
-    bool valid = f->size > 0 && f->size <= LARGEST_OUTPUT && element >= UINT8 && element <= FLOAT32 &&
+    bool valid = Py_MIN(f->width, f->height) > 0 && Py_MAX(f->width, f->height) <= LARGEST_OUTPUT &&
+                 element >= UINT8 && element <= FLOAT32 &&
                  (size_t)view->geometry.len == images * sizeof(Geometry) &&
                  (size_t)view->out.len == images * image_bytes(f);
     for (Py_ssize_t i = 0; valid && i < images; i++) {
         const Geometry *geometry = (const Geometry *)view->geometry.buf + i;
-        valid = is_valid(geometry->x, f->size) && is_valid(geometry->y, f->size);
+        valid = is_valid(geometry->x, f->width) && is_valid(geometry->y, f->height);
     }
     if (!valid) PyErr_SetString(PyExc_ValueError, "a view's geometry or output does not fit its format");
     return valid;

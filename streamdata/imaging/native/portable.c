@@ -65,7 +65,7 @@ static inline uint16_t to_float16(float value) {
 static inline void store_channel(const Format *format, const uint8_t *row, int c, size_t start,
                                  size_t step, uint8_t *image) {
     float scale = format->scale[c], bias = format->bias[c];
-    size_t size = format->size;
+    size_t size = format->width;
     switch (format->element) {
     case UINT8:
         for (size_t x = 0; x < size; x++) image[start + x * step] = row[3 * x + c];
@@ -86,7 +86,7 @@ static inline void store_channel(const Format *format, const uint8_t *row, int c
 }
 
 static void store(const Format *format, const uint8_t *row, int y, uint8_t *image) {
-    size_t size = format->size;
+    size_t size = format->width;
     if (format->channels_last && format->element == UINT8) {
         memcpy(image + 3 * y * size, row, 3 * size);
         return;
@@ -95,7 +95,7 @@ static void store(const Format *format, const uint8_t *row, int y, uint8_t *imag
         if (format->channels_last)
             store_channel(format, row, c, 3 * y * size + c, 3, image);
         else
-            store_channel(format, row, c, (c * size + y) * size, 1, image);
+            store_channel(format, row, c, ((size_t)c * format->height + y) * size, 1, image);
     }
 }
 

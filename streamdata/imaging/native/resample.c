@@ -47,9 +47,9 @@ static int end_of_input(const Sampling *s, int output) {
 
 Box box_needed(const Geometry *geometry, const Format *format) {
     Sampling x = sampling_of(geometry->x, format), y = sampling_of(geometry->y, format);
-    int last = format->size - 1;
     return (Box){x.axis.start + first_input(&x, 0), y.axis.start + first_input(&y, 0),
-                 x.axis.start + end_of_input(&x, last), y.axis.start + end_of_input(&y, last)};
+                 x.axis.start + end_of_input(&x, format->width - 1),
+                 y.axis.start + end_of_input(&y, format->height - 1)};
 }
 
 static size_t most_taps(const Sampling *s) { return (size_t)(2 * s->reach) + 4; }
@@ -59,8 +59,8 @@ static size_t filter_bytes(const Sampling *s, size_t size) {
 }
 
 /* Inputs are counted from the first one that is needed. */
-static Filter make_filter(const Sampling *s, const Format *format, bool flip, uint8_t *memory) {
-    int size = format->size, origin = first_input(s, 0);
+static Filter make_filter(const Sampling *s, const Format *format, int size, bool flip, uint8_t *memory) {
+    int origin = first_input(s, 0);
     Filter filter = {.size = size, .shift = 14, .first = (int32_t *)memory};
     filter.count = filter.first + size;
     float *exact = (float *)(filter.count + size);
@@ -110,7 +110,7 @@ static void filter_across(const Work *work, const uint8_t *in, size_t stride, si
         uint8_t *to[4];
         for (size_t i = 0; i < 4; i++) {
             size_t at = row + i < count ? row + i : row;
-            from[i] = in + at * stride, to[i] = out + at * row_bytes(work->format->size);
+            from[i] = in + at * stride, to[i] = out + at * row_bytes(work->format->width);
         }
         work->passes->across(&work->across, from, to);
     }
@@ -122,21 +122,29 @@ static void filter_down(const Work *work, int y, const uint8_t *in, size_t strid
                        3 * pixels, out);
 }
 
+static void only_crop(const Work *work, const Geometry *geometry) {
+    const Pixels *in = &work->input;
+    size_t left = geometry->x.start + geometry->x.offset - in->box.left;
+    size_t top = geometry->y.start + geometry->y.offset - in->box.top;
+    for (int y = 0; y < work->format->height; y++)
+        work->passes->store(work->format, in->data + (top + y) * in->stride + 3 * left, y, work->image);
+}
+
 static void across_then_down(const Work *work) {
-    size_t size = work->format->size, height = work->input.box.bottom - work->input.box.top;
+    size_t size = work->format->width, height = work->input.box.bottom - work->input.box.top;
     uint8_t *finished = work->rows, *narrowed = finished + row_bytes(size);
     filter_across(work, work->input.data, work->input.stride, height, narrowed);
-    for (size_t y = 0; y < size; y++) {
+    for (int y = 0; y < work->format->height; y++) {
         filter_down(work, y, narrowed, row_bytes(size), size, finished);
         work->passes->store(work->format, finished, y, work->image);
     }
 }
 
 static void down_then_across(const Work *work) {
-    size_t size = work->format->size, width = work->input.box.right - work->input.box.left;
+    size_t size = work->format->width, width = work->input.box.right - work->input.box.left;
     uint8_t *finished = work->rows, *blended = finished + 4 * row_bytes(size);
-    for (size_t y = 0; y < size; y += 4) {
-        size_t count = size - y < 4 ? size - y : 4;
+    for (int y = 0; y < work->format->height; y += 4) {
+        size_t count = work->format->height - y < 4 ? work->format->height - y : 4;
         for (size_t i = 0; i < count; i++)
             filter_down(work, y + i, work->input.data, work->input.stride, width, blended + i * row_bytes(width));
         filter_across(work, blended, row_bytes(width), count, finished);
@@ -149,14 +157,14 @@ bool resample(const Passes *passes, const Pixels *pixels, const Geometry *geomet
               Scratch *scratch, uint8_t *image) {
     Sampling x = sampling_of(geometry->x, format), y = sampling_of(geometry->y, format);
     Box box = box_needed(geometry, format);
-    size_t size = format->size, width = box.right - box.left, height = box.bottom - box.top;
+    size_t size = format->width, width = box.right - box.left, height = box.bottom - box.top;
     /* Pillow 13's rule. Rounding between the passes makes their order worth 0.2 levels. */
     int64_t shorter = y.axis.length - y.axis.resized, narrower = x.axis.length - x.axis.resized;
     bool down_first = shorter > 0 && shorter > 2 * narrower;
 
     size_t corner = (box.top - pixels->box.top) * pixels->stride + 3 * (size_t)(box.left - pixels->box.left);
     bool has_room_after = corner + (height + 1) * pixels->stride + SLACK <= pixels->readable;
-    size_t x_bytes = filter_bytes(&x, size), y_bytes = filter_bytes(&y, size);
+    size_t x_bytes = filter_bytes(&x, size), y_bytes = filter_bytes(&y, format->height);
     size_t rows_bytes = down_first ? 4 * row_bytes(size) + 5 * row_bytes(width) : (height + 2) * row_bytes(size);
     size_t copy_bytes = has_room_after ? 0 : (height + 1) * 3 * width + SLACK;
     uint8_t *memory = reserve(scratch, x_bytes + y_bytes + rows_bytes + copy_bytes);
@@ -164,8 +172,8 @@ bool resample(const Passes *passes, const Pixels *pixels, const Geometry *geomet
 
     Work work = {passes,
                  format,
-                 make_filter(&x, format, geometry->flip, memory),
-                 make_filter(&y, format, false, memory + x_bytes),
+                 make_filter(&x, format, format->width, geometry->flip, memory),
+                 make_filter(&y, format, format->height, false, memory + x_bytes),
                  {.data = pixels->data + corner, .stride = pixels->stride, .box = box},
                  memory + x_bytes + y_bytes,
                  image};
@@ -175,6 +183,11 @@ bool resample(const Passes *passes, const Pixels *pixels, const Geometry *geomet
             memcpy(copy + row * 3 * width, work.input.data + row * pixels->stride, 3 * width);
         work.input.data = copy, work.input.stride = 3 * width;
     }
-    (down_first ? down_then_across : across_then_down)(&work);
+    if (!shorter && !narrower && !geometry->flip)
+        only_crop(&work, geometry);
+    else if (down_first)
+        down_then_across(&work);
+    else
+        across_then_down(&work);
     return true;
 }

@@ -1,0 +1,50 @@
+"""What a pipe asks of the one before it.
+
+Shuffling and sharding do not pass items along. They rewrite the request on its way up the chain, so
+that the pipe which reads the files reads only the items that will be used.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from streamdata.order.hashing import Ints, hash_words
+from streamdata.order.permutation import permute
+
+_AT_ONCE = 1024
+
+
+class Shuffling(NamedTuple):
+    """The same on every rank."""
+
+    seed: int
+    epoch: int
+    window: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """`count` items, of which the i-th is at `position(i)` of the stream, after it is shuffled."""
+
+    count: int
+    position: Callable[[Ints], Ints] = np.asarray
+    shuffling: Shuffling | None = None
+    ranks: int = 1  # Among how many ranks the stream's positions are dealt out.
+    is_share: bool = False  # Whether other ranks or workers take the rest.
+    is_fixed: bool = False  # Whether the order, too, must be the same for all who make this request.
+
+    def chunks(self) -> Iterator[Ints]:
+        for start in range(0, self.count, _AT_ONCE):
+            yield self.position(np.arange(start, min(start + _AT_ONCE, self.count)))
+
+    def reordered(self, key: int, window: int) -> "Request":
+        """The same items, shuffled within each run of `window`."""
+
+        def position(turns: Ints) -> Ints:
+            starts = turns // window * window
+            lengths = np.minimum(window, self.count - starts)
+            return self.position(starts + permute(turns - starts, lengths, hash_words(key, starts)))
+
+        return replace(self, position=position)

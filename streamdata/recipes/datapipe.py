@@ -1,0 +1,27 @@
+"""The classic chain, ready made."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from streamdata.datasets.catalog import PathLike
+from streamdata.datasets.opening import open_dataset
+from streamdata.pipes.chain import Pipe
+from streamdata.pipes.samples import Samples
+from streamdata.pipes.transform import apply_transform
+
+
+def build_datapipe(
+    ds_root: PathLike,
+    ds_name: str | Iterable[str],
+    image_transform: Callable[[Any], Any] | None = None,
+    text_transform: Callable[[str], Any] | None = None,
+    shuffle: bool = False,
+    num_shards: int = 1,
+    rank: int = 0,
+) -> Pipe:
+    """An `IterDataPipe` of (image, text, key): share `rank` of `num_shards`, whatever the process group."""
+    samples = Samples(open_dataset(ds_name, root=ds_root)._blend)
+    share = samples.shuffle().set_shuffle(shuffle).sharding_filter()
+    share.apply_sharding(num_shards, rank)
+    return share.map(partial(apply_transform, image_transform=image_transform, text_transform=text_transform))

@@ -1,0 +1,100 @@
+"""Fuzzes the C kernel under AddressSanitizer: python -m tests.programs.fuzz_kernel --seed 1 --rounds 1000000"""
+
+import argparse
+import io
+import os
+import random
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import PIL._imaging
+from PIL import Image
+
+NATIVE = Path(__file__).parents[2] / "streamdata/imaging/native"
+
+
+def sanitizer():
+    path = shutil.which("gcc") and subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    return path if path and os.path.isabs(path) else None
+
+
+def build_and_rerun():
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [
+            "-O1",
+            "-g",
+            "-ffp-contract=off",
+            "-fsanitize=address,undefined",
+            "-fno-sanitize-recover=all",
+            "-shared",
+            "-fPIC",
+        ]
+        include = sysconfig.get_path("include")
+        subprocess.run(["gcc", *flags, f"-I{include}", *NATIVE.glob("*.c"), "-o", f"{folder}/_kernel.so"], check=True)
+        environment = {
+            "LD_PRELOAD": sanitizer(),
+            "ASAN_OPTIONS": "detect_leaks=0",
+            "PYTHONPATH": folder,
+            "PYTHONMALLOC": "malloc",
+        }
+        return subprocess.run(
+            [sys.executable, __file__, *sys.argv[1:], "--built"], env=os.environ | environment
+        ).returncode
+
+
+def random_image(rng):
+    width, height = (rng.choice([1, 2, 3, 8, 17, rng.randrange(1, 120), rng.randrange(1, 700)]) for _ in range(2))
+    pixels = np.frombuffer(rng.randbytes(3 * width * height), np.uint8).reshape(height, width, 3).copy()
+    if rng.random() < 0.4:
+        return pixels
+    image, file = Image.fromarray(pixels).convert(rng.choice(["RGB", "RGB", "L", "CMYK"])), io.BytesIO()
+    image.save(file, "JPEG", quality=30, subsampling=rng.randrange(3), progressive=rng.random() < 0.3)
+    data = bytearray(file.getvalue())
+    for _ in range(rng.choice([0, 0, 1, 5])):
+        data[rng.randrange(min(len(data), rng.choice([200, 700, len(data)])))] = rng.choice(
+            [0, 255, rng.randrange(256)]
+        )
+    return np.frombuffer(data[: rng.choice([len(data)] * 5 + [rng.randrange(len(data))])], np.uint8).copy()
+
+
+def random_axis(rng, side, size):
+    start = rng.choice([0, rng.randrange(side)])
+    length = rng.choice([side - start, rng.randrange(1, side - start + 1)]) + (rng.random() < 0.02)  # Or just outside.
+    resized = max(size, rng.choice([size, length, rng.randrange(3 * size), rng.randrange(2**31)]))
+    return [start, length, resized, rng.choice([0, resized - size, rng.randrange(resized - size + 1)])]
+
+
+def fuzz(kernel, seed, rounds):
+    assert kernel.bind_libjpeg(os.fsencode(PIL._imaging.__file__))
+    rng, rendered = random.Random(seed), 0
+    for _ in range(rounds):
+        image, views = random_image(rng), []
+        sides = [min(max(1, side), 2000) for side in np.frombuffer(kernel.measure([image]), np.int32).tolist()]
+        for _ in range(rng.randrange(1, 3)):
+            shape, element = [rng.choice([1, 3, 8, 32, rng.randrange(1, 70)]) for _ in range(2)], rng.randrange(4)
+            geometry = np.array(
+                [*random_axis(rng, sides[0], shape[0]), *random_axis(rng, sides[1], shape[1]), rng.randrange(2)],
+                np.int32,
+            )
+            out = np.zeros(3 * shape[0] * shape[1] * [1, 2, 2, 4][element], np.uint8)
+            views.append((geometry, out, shape, rng.randrange(2), rng.randrange(2), element, (0.02,) * 3, (-1.8,) * 3))
+        [done] = kernel.render([image], views)
+        fast = [view[1].tobytes() for view in views]
+        assert kernel.render([image], views, True) == bytes([done])
+        assert fast == [view[1].tobytes() for view in views]
+        rendered += done
+    print(rendered, "rendered", rounds - rendered, "refused")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rounds", type=int, default=100_000)
+    parser.add_argument("--built", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    sys.exit(fuzz(__import__("_kernel"), args.seed, args.rounds) if args.built else build_and_rerun())
