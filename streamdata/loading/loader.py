@@ -49,6 +49,8 @@ class Loader:
         exif_orientation: Whether to turn images as their EXIF tag says.
     """
 
+    batch_sampler = None  # Lightning reads this from whatever has a `sampler`.
+
     def __init__(
         self,
         dataset: Dataset,

@@ -77,12 +77,12 @@ def test_with_a_stored_index_20000_shards_are_neither_opened_nor_statted(tmp_pat
     write_index(folder / "streamdata.index", {path.name: row for path in folder.iterdir()}, [table] * 20_000)
 
     touched = []
+
+    def watched(real):
+        return lambda path, *arguments, **options: touched.append(str(path)) or real(path, *arguments, **options)
+
     for module, name in [(os, "stat"), (os, "lstat"), (os, "open"), (os, "scandir"), (builtins, "open")]:
-        monkeypatch.setattr(
-            module,
-            name,
-            lambda path, *a, _real=getattr(module, name), **k: touched.append(str(path)) or _real(path, *a, **k),
-        )
+        monkeypatch.setattr(module, name, watched(getattr(module, name)))
     loader = Loader(open_dataset(folder), 4, num_workers=0)
     assert len(loader) == 10_000
     assert [path for path in touched if path.startswith(f"{folder}/")] == [f"{folder}/streamdata.index"]

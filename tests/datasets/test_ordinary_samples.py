@@ -24,7 +24,8 @@ def shard(tmp_path):
 
 
 def through_kernel(path, **options):
-    return list(Loader(open_dataset(path), 9, image_transform=LEVELS, fields="image", shuffle=False, **options))[0]
+    [images] = Loader(open_dataset(path), 9, image_transform=LEVELS, fields="image", shuffle=False, **options)
+    return images
 
 
 def stems_and_texts(rows):

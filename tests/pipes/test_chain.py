@@ -51,11 +51,13 @@ import torchdata.datapipes.iter as theirs
 import streamdata.pipes as ours
 results = []
 for pipes in (theirs, ours):
-    members = lambda: pipes.FileOpener(pipes.FileLister([sys.argv[1]], "*.tar", recursive=True), mode="b").load_from_tar(length=62)
+    paths = lambda: pipes.FileLister([sys.argv[1]], "*.tar", recursive=True)
+    members = lambda: pipes.FileOpener(paths(), mode="b").load_from_tar(length=62)
     shared = members().webdataset().sharding_filter()
     shared.apply_sharding(3, 1, sharding_group=ours.SHARDING_PRIORITIES.DISTRIBUTED)
     show = lambda item: {{name: value if name == "__key__" else value.read().hex() for name, value in item.items()}}
-    results.append([[(path, stream.read().hex()) for path, stream in members()], *map(show, members().webdataset()), *map(show, shared)])
+    files = [(path, stream.read().hex()) for path, stream in members()]
+    results.append([files, *map(show, members().webdataset()), *map(show, shared)])
 print(json.dumps(results))
 """
 

@@ -1,0 +1,110 @@
+"""Tables of image paths and captions: CSV and TSV, however a spreadsheet saved them, and JSON lines."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from streamdata.errors import ConfigError
+from streamdata.export.folders import is_image
+
+PATH_NAMES = ("path", "filepath", "image_path", "file_name", "filename", "image", "image_name", "img", "file")
+CAPTION_NAMES = ("caption", "captions", "text", "title", "txt", "comment", "description")
+
+_SEPARATORS = "\t,;|"
+_MOST_TITLE_ROWS = 20
+
+
+class Columns(NamedTuple):
+    """The names to look for, in order of preference."""
+
+    path: Sequence[str] = PATH_NAMES
+    caption: Sequence[str] = CAPTION_NAMES
+
+    def find(self, header: Sequence[str]) -> tuple[int, int] | None:
+        names = [_plain(name) for name in header]
+        found = [next((names.index(n) for n in map(_plain, wanted) if n in names), None) for wanted in self]
+        return None if found[0] is None or found[1] is None else (found[0], found[1])
+
+
+def read_table(text: str, shown: Path, columns: Columns) -> Iterator[tuple[str, str]]:
+    """Yields (path, caption). Title rows above the header, and empty rows, are passed over."""
+    lines = list(io.StringIO(text, newline=""))
+    separator, first, width, (path_at, caption_at) = _layout(lines, shown, columns)
+    for number, cells in _rows(lines, first, separator, shown):
+        if not any(cell.strip() for cell in cells) or columns.find(cells):
+            continue
+        if any(cell.strip() for cell in cells[width:]):
+            raise ConfigError(
+                f"{shown}, line {number}, has more cells than the header.\nQuote a caption that holds {separator!r}."
+            )
+        if len(cells) <= max(path_at, caption_at) or not cells[path_at].strip():
+            raise ConfigError(f"{shown}, line {number}, lacks its path or its caption.\nComplete it, or remove it.")
+        yield cells[path_at].strip(), cells[caption_at].replace("\r\n", "\n")
+
+
+def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if line.strip():
+            try:
+                record = json.loads(line.removeprefix("\ufeff"))
+            except (ValueError, RecursionError) as error:
+                raise ConfigError(
+                    f"{shown}, line {number}, is not JSON: {error}.\nPut one object on each line."
+                ) from None
+            yield from read_record(record, f"{shown}, line {number}", columns)
+
+
+def read_record(record: Any, where: str, columns: Columns) -> Iterator[tuple[str, str]]:
+    if not (isinstance(record, dict) and (found := columns.find(list(record)))):
+        raise _no_columns(where, columns)
+    path, captions = (list(record.values())[at] for at in found)
+    for caption in captions if isinstance(captions, list) and captions else [captions]:
+        if not (isinstance(path, str) and isinstance(caption, str)):
+            raise ConfigError(f"{where}: the path and the caption must be text, not {path!r:.40} and {caption!r:.40}.")
+        yield path.strip(), caption
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _layout(lines: list[str], shown: Path, columns: Columns) -> tuple[str, int, int, tuple[int, int]]:
+    """The separator, the first line of data, the number of cells, and which two are wanted."""
+    start = [(at, line) for at, line in enumerate(lines[:1000]) if line.strip(_SEPARATORS + " \r\n")]
+    for at, line in start[:_MOST_TITLE_ROWS]:
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if found := columns.find(cells):
+                return separator, at + 1, len(cells), found
+            images = [is_image(cell.strip()) for cell in cells]
+            if columns == Columns() and sorted(images) == [False, True] and at == start[0][0]:  # No header.
+                return separator, at, 2, (images.index(True), images.index(False))
+    raise _no_columns(str(shown), columns)
+
+
+def _rows(lines: list[str], first: int, separator: str, shown: Path) -> list[tuple[int, list[str]]]:
+    is_padded = separator != "\t" and first > 0 and f"{separator} " in lines[first - 1]
+    reader = csv.reader(lines[first:], delimiter=separator, strict=True, skipinitialspace=is_padded)
+    try:
+        rows = [(first + reader.line_num, cells) for cells in reader]
+        if separator != "\t" or not any("\t" in cell and "\n" in cell for _, cells in rows for cell in cells):
+            return rows
+    except csv.Error as error:
+        if separator != "\t":
+            where = f"{shown}, line {first + reader.line_num}"
+            raise ConfigError(f"{where}, is not valid CSV: {error}.\nDouble each quote inside a quoted cell.") from None
+    # Many a TSV is plain text with tabs, where a quote is only a character.
+    return [(number, line.rstrip("\r\n").split("\t")) for number, line in enumerate(lines[first:], first + 1)]
+
+
+def _no_columns(where: str, columns: Columns) -> ConfigError:
+    return ConfigError(
+        f"{where} has no column for the path ({', '.join(columns.path)}) or for the caption "
+        f"({', '.join(columns.caption)}).\nName them with --path-column and --caption-column."
+    )

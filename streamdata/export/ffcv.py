@@ -1,0 +1,155 @@
+"""`write_ffcv_dataset`."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from streamdata.datasets.catalog import Catalog, PathLike
+from streamdata.datasets.opening import open_dataset
+from streamdata.errors import DataError, SampleError, whole_number
+from streamdata.export.encoding import Encoder
+from streamdata.export.ffcv_writer import Encoded, FfcvWriter
+from streamdata.export.parallel import chunked, map_in_order
+from streamdata.export.sources import Feed, Loaded, feed_of, feed_of_shards
+from streamdata.loading import host
+from streamdata.loading.bad_samples import BadSample
+from streamdata.loading.children import settle_in, start_context
+from streamdata.storage.cache import Cache
+from streamdata.storage.files import write_output
+
+Chunk = list[tuple[int, Any]]  # Tasks, each with its place in the export.
+Results = list[Encoded | BadSample]
+
+_log = logging.getLogger("streamdata")
+
+
+@dataclass(frozen=True)
+class Export:
+    """What was written. It can be used as the file's path."""
+
+    path: Path
+    samples: int
+    skipped: list[BadSample]
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def write_ffcv_dataset(
+    dataset: Any = None,
+    remote: PathLike | Iterable[PathLike] | None = None,
+    write_path: PathLike | None = None,
+    max_resolution: int | None = None,
+    num_workers: int = 16,
+    write_mode: str = "raw",
+    compress_probability: float = 0.5,
+    jpeg_quality: int = 90,
+    chunk_size: int = 100,
+    *,
+    smart_threshold: int | None = None,
+    indices: Iterable[int] | None = None,
+    keep_jpeg: bool = False,
+    skip_bad: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: Cache | None = None,
+) -> Export:
+    """Writes the fields `image` and `label` as an FFCV file: whole, and the same for any `num_workers`.
+
+    Args:
+        dataset: Indexable or iterable, of (image, label); or one from `open_dataset`.
+        remote: In place of `dataset`, a path or URL of shards, which are read in one pass.
+        write_path: By default `dataset.ffcv` in the temporary folder.
+        max_resolution: Caps the long side.
+        write_mode: "raw"; "jpg"; "proportion", which is jpg with the chance `compress_probability`;
+            or "smart", which is jpg where the raw bytes exceed `smart_threshold`, if that is given.
+        chunk_size: How many samples a worker takes at a time.
+        indices: The subset to write, in that order.
+        keep_jpeg: In any mode, stores a JPEG that needs no resizing as it is.
+        skip_bad: Leaves bad samples out, and lists them in the result, where the first would raise.
+        storage_options, cache: For `remote`, as in `open_dataset`.
+    """
+    if (dataset is None) == (remote is None):
+        raise ValueError("Give either dataset, or remote with the path or URL of shards.")
+    encoder = Encoder(write_mode, max_resolution, compress_probability, jpeg_quality, smart_threshold, keep_jpeg)
+    cpus = host.usable_cpus()
+    workers = cpus if num_workers == -1 else min(whole_number("num_workers", num_workers), cpus)  # -1 as in FFCV.
+    chosen = None if indices is None else [int(index) for index in indices]
+    if remote is None:
+        feed = feed_of(dataset, chosen)
+    elif chosen is None:
+        feed = feed_of_shards(remote, Catalog(None, None, storage_options), cache or Cache())
+    else:
+        feed = feed_of(open_dataset(remote, storage_options=storage_options, cache=cache), chosen)
+
+    path = Path(tempfile.gettempdir(), "dataset.ffcv") if write_path is None else Path(write_path).expanduser()
+    chunks = chunked(enumerate(feed.tasks), whole_number("chunk_size", chunk_size, 1))
+    skipped = []
+    with (
+        write_output(path) as file,
+        closing(_encode_all(feed, encoder, chunks, workers)) as results,
+        tqdm(results, path.name, feed.count, unit=" images", disable=None) as progress,
+    ):
+        writer = FfcvWriter(file)
+        for result in progress:
+            if isinstance(result, Encoded):
+                writer.add(result)
+            elif skip_bad:
+                skipped.append(result)
+                _log.warning("Skipped %r: %s", *result)
+            else:
+                raise DataError(f"{result.key} is bad: {result.cause}.\nRemove it, or export with skip_bad=True.")
+        if not writer.count:
+            cause = f"all are bad, the first because {skipped[0].cause}" if skipped else "the source is empty"
+            raise DataError(f"There is no sample to write to {path}: {cause}.")
+        writer.finish()
+    return Export(path, writer.count, skipped)
+
+
+def _encode_all(
+    feed: Feed, encoder: Encoder, chunks: Iterator[Chunk], workers: int
+) -> Generator[Encoded | BadSample, None, None]:
+    work = partial(_encode_chunk, feed.load, encoder)
+    results: Iterator[Results]
+    if not workers:
+        results = map(work, chunks)
+    elif feed.runs_python:
+        pool = ProcessPoolExecutor(workers, start_context({"The dataset": feed.load}), _start_worker, (work,))
+        results = map_in_order(pool, _work, chunks, workers + 1)
+    else:
+        results = map_in_order(ThreadPoolExecutor(workers, "streamdata-export"), work, chunks, workers + 1)
+    for chunk in results:
+        yield from chunk
+
+
+def _encode_chunk(load: Callable[[list[Any]], Iterable[Loaded]], encoder: Encoder, chunk: Chunk) -> Results:
+    results: Results = []
+    for (number, _), (name, sample) in zip(chunk, load([task for _, task in chunk]), strict=True):
+        try:
+            if isinstance(sample, SampleError):
+                raise sample
+            results.append(encoder.encode(number, *sample))
+        except SampleError as error:
+            results.append(BadSample(name, str(error)))
+    return results
+
+
+_worker: dict[str, Callable[[Chunk], Results]] = {}
+
+
+def _start_worker(work: Callable[[Chunk], Results]) -> None:
+    """The dataset is sent once, not with each chunk."""
+    settle_in()
+    _worker["work"] = work
+
+
+def _work(chunk: Chunk) -> Results:
+    return _worker["work"](chunk)

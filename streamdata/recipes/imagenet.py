@@ -1,0 +1,92 @@
+"""ImageNet's usual pipelines, with the arguments that FFCV training scripts pass."""
+
+from dataclasses import replace
+
+import torch
+
+from streamdata.datasets.catalog import PathLike
+from streamdata.datasets.opening import open_dataset
+from streamdata.imaging.augment import RandAugment
+from streamdata.imaging.crops import CenterCrop, RandomResizedCrop
+from streamdata.imaging.transform import ImageTransform
+from streamdata.loading.loader import Loader
+from streamdata.order.settings import Order
+
+EVALUATION = ImageTransform(
+    crop=CenterCrop(224 / 256), mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), channels_last=True
+)
+TRAINING = replace(EVALUATION, crop=RandomResizedCrop(), flip=0.5)
+
+
+def get_loader(
+    data_pth: PathLike,
+    batch_size: int,
+    num_workers: int,
+    drop_last: bool,
+    local_rank: int,
+    train: bool,
+    seed: int,
+    shuffle: int = 1,
+    distributed: int = 1,
+    res: int = 224,
+    in_memory: int = 1,
+) -> Loader:
+    """Batches of (images, labels): normalised float16 and flat int64, on `cuda:local_rank` if there is one.
+
+    Training takes a random resized crop and a flip, in random order; with `in_memory=0` in quasi-random
+    order, and with `shuffle=0` in partition order. Evaluation takes a centre crop, in dataset order,
+    and drops nothing. `distributed=0` means rank 0 of 1.
+    """
+    transform = replace(TRAINING if train else EVALUATION, size=res)
+    order = _training_order(shuffle, in_memory) if train else None
+    return _loader(data_pth, transform, order, batch_size, num_workers, drop_last, local_rank, seed, distributed)
+
+
+def get_train_loader_strong_aug(
+    data_pth: PathLike,
+    batch_size: int,
+    num_workers: int,
+    drop_last: bool,
+    local_rank: int,
+    seed: int,
+    shuffle: int = 1,
+    distributed: int = 1,
+    res: int = 224,
+    in_memory: int = 1,
+    depth: int = 2,
+    severity: float = 10,
+) -> Loader:
+    """`get_loader` for training, with `depth` operations of RandAugment at magnitude `severity`."""
+    transform = replace(TRAINING, size=res, augment=RandAugment(depth, severity))
+    order = _training_order(shuffle, in_memory)
+    return _loader(data_pth, transform, order, batch_size, num_workers, drop_last, local_rank, seed, distributed)
+
+
+def _training_order(shuffle: int, in_memory: int) -> Order:
+    return Order("partition" if not shuffle else "random" if in_memory else "quasi_random")
+
+
+def _loader(
+    path: PathLike,
+    transform: ImageTransform,
+    order: Order | None,
+    batch_size: int,
+    num_workers: int,
+    drop_last: bool,
+    local_rank: int,
+    seed: int,
+    distributed: int,
+) -> Loader:
+    return Loader(
+        open_dataset(path),
+        batch_size,
+        image_transform=replace(transform, dtype=torch.float16),
+        fields=("image", "label"),
+        shuffle=order or False,
+        seed=seed,
+        drop_last=bool(order and drop_last),
+        world_size=None if distributed else 1,
+        num_workers=num_workers,
+        # Launchers pass -1 for a job that is not distributed.
+        device=f"cuda:{max(0, local_rank)}" if torch.cuda.is_available() else None,
+    )

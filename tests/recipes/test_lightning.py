@@ -1,0 +1,135 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from torchvision import transforms as T
+
+import streamdata
+from streamdata import DataError, ImageTransform, Loader, ResolutionRamp, open_dataset
+from tests.support.ranks import labels, loaders, torchrun
+from tests.support.shards import jpeg, write
+
+lightning = pytest.importorskip("lightning")
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = torch.nn.Linear(1, 1), {"train": [], "val": [], "test": []}
+
+    def training_step(self, batch, _):
+        self.seen["train"].append(batch)
+        return self.layer(torch.ones(1)).sum()
+
+    def validation_step(self, batch, _):
+        self.seen["val"].append(batch)
+
+    def test_step(self, batch, _):
+        self.seen["test"].append(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def labels(self, stage):
+        return [label for batch in self.seen[stage] for label in batch[-1].tolist()]
+
+
+def trainer(**options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(**{"accelerator": "cpu", "enable_checkpointing": False, **quiet, **options})
+
+
+@pytest.mark.parametrize("saved_at", [4, 6, 8])
+def test_lightning_runs_epochs_in_turn_and_resumes_the_loader(shards, tmp_path, saved_at):
+    def loader():
+        return Loader(open_dataset(shards), 10, fields=("label",), num_workers=2)
+
+    reference = loaders(open_dataset(shards), 10, 1)
+    expected = labels(reference) + labels(reference) + labels(reference)
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    trainer(max_epochs=3, enable_checkpointing=True, callbacks=[saver]).fit(whole := Recorder(), loader())
+    assert whole.labels("train") == expected
+    trainer(max_epochs=3).fit(resumed := Recorder(), loader(), ckpt_path=tmp_path / f"step={saved_at}.ckpt")
+    assert resumed.labels("train") == expected[10 * saved_at :]
+
+
+@pytest.fixture
+def imagenet(tmp_path, monkeypatch):
+    for number in range(36):
+        write(
+            tmp_path
+            / "imagenet"
+            / ("train" if number < 30 else "val")
+            / "abc"[max(number % 3, number // 30)]
+            / f"{number}.JPEG",
+            jpeg(number),
+        )
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("SLURM_TMPDIR", str(tmp_path / "scratch"))
+    return tmp_path / "imagenet"
+
+
+def module(imagenet, **options):
+    return streamdata.ImagenetFfcvDataModule(
+        imagenet, **{"num_imgs_per_val_class": 2, "image_size": 16, "batch_size": 4, **options}
+    )
+
+
+def test_the_data_module_holds_out_validation_tests_on_val_and_follows_the_ramp(imagenet):
+    data, model = module(imagenet, img_resolution_config=ResolutionRamp(32, 96, 0, 2)), Recorder()
+    trainer(max_epochs=3, num_sanity_val_steps=0).fit(model, datamodule=data)
+    trainer().test(model, datamodule=data, verbose=False)
+    assert [(x.shape[-1], x.dtype) for x, _ in model.seen["train"]] == [
+        (s, torch.float32) for s in (32, 64, 96) for _ in range(6)
+    ]
+    assert model.labels("val") == [0, 0, 1, 1, 2, 2] * 3
+    assert model.labels("test") == [1, 1, 1, 1, 2, 2]  # Numbered as in train/, though val/ lacks a class.
+    train, validation = (
+        {s["key"] for s in loader.dataset} for loader in (data.train_dataloader(), data.val_dataloader())
+    )
+    assert (len(train), len(train | validation)) == (24, 30)
+    assert (data.train_dataloader().state_dict()["order"], data.train_dataloader().state_dict()["seed"]) == (
+        "quasi_random",
+        1234,
+    )
+
+
+def test_a_file_is_reused_only_for_the_same_source_and_settings(imagenet, tmp_path):
+    def files(**options):
+        module(imagenet, **options).setup("fit")
+        return {(path.name, path.stat().st_ino) for path in (tmp_path / "scratch").iterdir()}
+
+    first = files()
+    assert len(first) == 1
+    assert files(writer_config={"num_workers": 1}) == first
+    assert len(files(writer_config={"max_resolution": 20})) == 2
+    write(imagenet / "train/a/0.JPEG", jpeg(0))
+    assert len(files()) == 3
+
+
+def test_users_transforms_follow_or_replace_ours(imagenet):
+    def first(transform):
+        return next(iter(module(imagenet, val_transforms=transform, num_workers=0).val_dataloader()))[0]
+
+    assert first(T.RandomVerticalFlip(1)).equal(first(None).flip(2))
+    assert first(T.Compose([T.Resize((5, 7)), T.ToTensor()])).shape == (4, 3, 5, 7)
+    assert first(ImageTransform(9)).shape == (4, 3, 9, 9)
+
+
+def test_a_class_too_small_to_hold_out_from_is_named(imagenet):
+    with pytest.raises(DataError, match="train/a has 10 images"):
+        module(imagenet, num_imgs_per_val_class=10).setup("fit")
+
+
+def test_ranks_that_start_together_export_once_and_neither_trainer_shards_again(imagenet):
+    pytest.importorskip("accelerate")
+    output = torchrun(2, "-m", "tests.programs.trainers", imagenet).stdout
+    assert (output.count("exporting"), output.count("finished")) == (1, 2)
+
+
+def test_lightning_stays_optional():
+    code = "import sys; sys.modules['lightning'] = sys.modules['pytorch_lightning'] = None\n"
+    code += "from streamdata import *; print('imported'); from streamdata import ImagenetFfcvDataModule"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "imported\n" and "pip install lightning" in result.stderr
