@@ -1,0 +1,89 @@
+"""The command line's grammar."""
+
+import argparse
+from typing import Any, NoReturn
+
+from streamdata import __version__
+from streamdata.cli.report import printable
+
+_EXIT_CODES = (
+    "Exit codes: 0 all is well; 1 the data is faulty or cannot be read or written; 2 a mistake in the command."
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)}. See {self.prog} --help.\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="streamdata", description="Look at, prepare and time image datasets.", epilog=_EXIT_CODES)
+    parser.add_argument("--version", action="version", version=f"streamdata {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, module: str, summary: str, *, takes_dataset: bool = True) -> Any:
+        own = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES, allow_abbrev=False)
+        own.set_defaults(module=module)
+        if takes_dataset:
+            own.add_argument("dataset", nargs="+", help="a name in the registry, folder, file, pattern or URL")
+            own.add_argument("--split", help="which split, of a folder that holds several")
+        own.add_argument("--root", help="the folder or URL that the registry's datasets are under")
+        own.add_argument("--registry", help="a YAML file of your own entries (default: $STREAMDATA_REGISTRY)")
+        own.add_argument("--json", action="store_true", help="report as JSON")
+        return own.add_argument
+
+    workers: dict[str, Any] = {"type": _positive, "metavar": "N", "help": "default: the usable cores"}
+    size: dict[str, Any] = {"type": _positive, "default": 224, "help": "of the crop (default: 224)"}
+    crop: dict[str, Any] = {"choices": ("center", "random"), "default": "center", "help": "default: center"}
+
+    command("list", "listing", "Show the registry, and what of it is present under a root.", takes_dataset=False)
+    command("info", "info", "Show a dataset's shards, samples, fields and sizes, and the active image path.")
+
+    add = command("index", "index", "Build the index ahead of time. An interrupted run continues.")
+    add("--store", action="store_true", help="also store it beside the shards, for everyone")
+    add("--output", metavar="FILE", help="also write it to FILE, to put beside the shards as streamdata.index")
+    add("--workers", **workers)
+
+    add = command("check", "check", "Decode everything, and name each bad sample and damaged shard.")
+    add("--workers", **workers)
+
+    add = command("preview", "preview", "Draw a batch as the model sees it, with captions.")
+    add("-o", "--output", default="preview.png", help="default: preview.png")
+    add("--count", type=_positive, default=24, help="of images (default: 24)")
+    add("--size", **size)
+    add("--crop", **crop)
+    add("--seed", type=int, default=0, help="of the shuffle (default: 0)")
+
+    add = command("pack", "pack", "Make shards, without re-encoding the images.", takes_dataset=False)
+    add("source", help="images with caption files, class folders, COCO's captions, or a CSV, TSV or JSONL")
+    add("output", help="a new folder; or, with --root, a name in the registry")
+    add("--images", metavar="FOLDER", help="what a table's paths are relative to (default: where the table is)")
+    add("--path-column", metavar="NAME", help="if it is not path, filepath, image or the like")
+    add("--caption-column", metavar="NAME", help="if it is not caption, text, title or the like")
+    add("--shard-size", type=_positive, default=5000, metavar="N", help="samples in a shard (default: 5000)")
+    add("--skip-missing", action="store_true", help="leave out images that are absent or have no caption")
+
+    add = command("bench", "bench", "Time the loader on a dataset, and say whether reading or decoding limits it.")
+    add("--seconds", type=_positive, default=5, help="for each of three measurements (default: 5)")
+    add("--batch-size", type=_positive, default=256, metavar="N", help="default: 256")
+    add("--size", **size)
+    add("--crop", **crop)
+    add("--workers", **workers)
+
+    add = command("export-ffcv", "export_ffcv", "Write class folders, or shards with labels, as an FFCV file.")
+    add("output", help="the file to write")
+    add("--write-mode", choices=("raw", "jpg", "smart", "proportion"), default="raw", help="default: raw")
+    add("--max-resolution", type=_positive, metavar="PIXELS", help="caps the long side")
+    add("--jpeg-quality", type=_positive, default=90, metavar="Q", help="default: 90")
+    add("--compress-probability", type=float, default=0.5, metavar="P", help="for proportion (default: 0.5)")
+    add("--smart-threshold", type=int, metavar="BYTES", help="for smart: larger raw images become JPEG")
+    add("--keep-jpeg", action="store_true", help="store a JPEG that needs no resizing as it is")
+    add("--skip-bad", action="store_true", help="leave out bad samples, and list them")
+    add("--workers", **workers)
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)

@@ -1,0 +1,98 @@
+"""`streamdata check`."""
+
+import warnings
+from argparse import Namespace
+from dataclasses import asdict, dataclass, field
+
+from streamdata.cli.common import for_each_shard, surveys_of
+from streamdata.cli.report import Report
+from streamdata.datasets.index import current_table
+from streamdata.datasets.shard import Shard
+from streamdata.datasets.source import read_rows
+from streamdata.datasets.tar_shard import TarShard
+from streamdata.errors import MissingFieldError, SampleError, ShardError
+from streamdata.export.parallel import chunked
+from streamdata.formats import tar
+from streamdata.formats.grouping import group
+from streamdata.formats.images import decode_image
+from streamdata.storage.cache import Cache
+
+
+@dataclass
+class Findings:
+    shards: int = 0
+    samples: int = 0
+    damaged_shards: list[dict[str, str]] = field(default_factory=list)
+    bad_samples: list[dict[str, str]] = field(default_factory=list)
+    not_samples: list[str] = field(default_factory=list)
+    unterminated_shards: list[str] = field(default_factory=list)
+
+    def add(self, other: "Findings") -> None:
+        for name, value in vars(other).items():
+            vars(self)[name] += value
+
+
+def run(args: Namespace) -> Report:
+    total, shards = Findings(), []
+    for found, places in surveys_of(args):
+        for name in found.names:
+            try:
+                shards.append(found.shard(name, places, Cache()))
+            except ShardError as error:
+                total.add(_damaged(found.folder.show(name), error))
+    for findings in for_each_shard(args, _check, shards):
+        total.add(findings)
+
+    lines = [f"not a sample, for it has no image: {name}" for name in total.not_samples]
+    lines += [f"no end-of-archive blocks, so it may be cut off: {name}" for name in total.unterminated_shards]
+    lines += [f"bad sample: {bad['key']}: {bad['cause']}" for bad in total.bad_samples]
+    lines += [f"damaged shard: {damaged['cause']}" for damaged in total.damaged_shards]
+    lines.append(
+        f"Checked {total.samples:,} samples in {total.shards:,} shards: "
+        f"{len(total.bad_samples):,} bad, and {len(total.damaged_shards):,} damaged shard(s)."
+    )
+    return Report(asdict(total), lines, found_faults=bool(total.bad_samples or total.damaged_shards))
+
+
+def _check(shard: Shard) -> Findings:
+    findings, shown = Findings(shards=1), shard.file.shown
+    try:
+        with shard.file.open() as local:
+            if isinstance(shard, TarShard):
+                archive = tar.scan(local.fileno(), shown)
+                grouping = group(archive.members)
+                findings.not_samples = [f"{shown}/{name}" for name in grouping.strays]
+                findings.unterminated_shards = [] if archive.is_terminated else [shown]
+                if not shard.claim or current_table(shard.file):
+                    shard.count_by_scanning()
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # What it warns of is in the findings.
+                    shard.table()
+            findings.samples = shard.count
+            findings.bad_samples = _bad_samples(shard)
+    except ShardError as error:
+        return _damaged(shown, error)
+    return findings
+
+
+def _bad_samples(shard: Shard) -> list[dict[str, str]]:
+    causes: dict[int, SampleError] = {}
+    for name in ("label", "text", "image"):
+        errors = {}
+        for rows in chunked(range(shard.count), 64):
+            for row, (_, values) in zip(rows, read_rows([(shard, row) for row in rows], (name,), by_range=False)):
+                try:
+                    if isinstance(values, SampleError):
+                        raise values
+                    if name == "image":
+                        decode_image(values[0])
+                except SampleError as error:
+                    errors[row] = error.with_traceback(None)
+        # A field that the whole shard does without is not part of this dataset.
+        if sum(isinstance(error, MissingFieldError) for error in errors.values()) < shard.count:
+            causes |= errors
+    return [{"key": shard.key(row), "cause": str(causes[row])} for row in sorted(causes)]
+
+
+def _damaged(shown: str, error: ShardError) -> Findings:
+    return Findings(shards=1, damaged_shards=[{"shard": shown, "cause": str(error).partition("\n")[0]}])

@@ -1,0 +1,48 @@
+"""From the arguments that several commands share to datasets, transforms and workers."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from streamdata.datasets.catalog import Catalog
+from streamdata.datasets.dataset import Dataset
+from streamdata.datasets.opening import open_dataset
+from streamdata.datasets.survey import Survey, survey
+from streamdata.export.parallel import map_in_order
+from streamdata.formats.fields import Places
+from streamdata.imaging.crops import CenterCrop, RandomResizedCrop
+from streamdata.imaging.transform import ImageTransform
+from streamdata.loading import host
+from streamdata.loading.children import settle_in, start_context
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def dataset_of(args: Namespace) -> Dataset:
+    return open_dataset(args.dataset, root=args.root, split=args.split, registry=args.registry)
+
+
+def surveys_of(args: Namespace) -> Iterator[tuple[Survey, Places]]:
+    """The shards without counting them, so that one which is damaged does not hide the rest."""
+    catalog = Catalog(args.root, args.registry, None)
+    for entry in catalog.plain_entries(args.dataset):
+        for location in catalog.locations(entry):
+            yield survey(location, args.split or entry.split, for_upkeep=True), entry.places
+
+
+def transform_of(args: Namespace, **options: Any) -> ImageTransform:
+    return ImageTransform(args.size, crop=RandomResizedCrop() if args.crop == "random" else CenterCrop(), **options)
+
+
+def workers_of(args: Namespace) -> int:
+    return args.workers or host.usable_cpus()
+
+
+def for_each_shard(args: Namespace, work: Callable[[T], R], shards: Sequence[T]) -> list[R]:
+    workers = max(1, min(workers_of(args), len(shards)))
+    results = map_in_order(ProcessPoolExecutor(workers, start_context({}), settle_in), work, shards, 4 * workers)
+    return list(tqdm(results, total=len(shards), unit=" shards", disable=None))

@@ -1,0 +1,83 @@
+"""`streamdata index`."""
+
+from argparse import Namespace
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+from streamdata.cli.common import for_each_shard, surveys_of
+from streamdata.cli.report import Report
+from streamdata.datasets.index import current_table
+from streamdata.datasets.stored_index import FILE_NAME, Row, StoredIndex, write_index
+from streamdata.datasets.survey import Survey
+from streamdata.datasets.tar_shard import TarShard
+from streamdata.errors import ConfigError, ShardError
+from streamdata.storage.cache import Cache
+
+
+def run(args: Namespace) -> Report:
+    surveys = list(surveys_of(args))
+    if args.output and len(surveys) > 1:
+        raise ValueError("--output takes the shards of one folder.")
+    if args.store and any(found.folder.is_remote for found, _ in surveys):
+        raise ValueError(
+            f"--store writes to local folders. Use --output {FILE_NAME}, and upload that beside the shards."
+        )
+
+    damaged, stored, shard_count, samples, scanned = [], [], 0, 0, 0
+    for found, places in surveys:
+        shards, faults = [], []
+        for name in found.names:
+            try:
+                shards += [shard for shard in [found.shard(name, places, Cache())] if isinstance(shard, TarShard)]
+            except ShardError as error:
+                faults.append(str(error))
+        results = for_each_shard(args, _index, shards)
+        faults += [result for result in results if isinstance(result, str)]
+        done = {shard: result for shard, result in zip(shards, results) if not isinstance(result, str)}
+        shard_count += len(done)
+        samples += sum(row.samples for row, _ in done.values())
+        scanned += sum(is_new for _, is_new in done.values())
+        damaged += faults
+        # An index that lacked a damaged shard would hide it from those who cannot list the folder.
+        targets = [found.folder.identify(FILE_NAME)] * args.store + [args.output] * bool(args.output)
+        for target in targets if shards and not faults else ():
+            _store(Path(target), found, {shard: row for shard, (row, _) in done.items()})
+            stored.append(target)
+
+    facts = {"shards": shard_count, "samples": samples, "scanned": scanned, "stored": stored, "damaged": damaged}
+    lines = [*damaged, f"Indexed {samples:,} samples in {shard_count:,} shards; {scanned:,} needed scanning."]
+    lines += [f"Wrote {path}." for path in stored]
+    if damaged and (args.store or args.output):
+        lines.append("No index is stored for a folder with damaged shards.")
+    return Report(facts, lines, found_faults=bool(damaged))
+
+
+def _index(shard: TarShard) -> tuple[Row, bool] | str:
+    """The shard's row and whether it had to be scanned, or what is wrong with it."""
+    try:
+        is_new = current_table(shard.file) is None
+        table = shard.count_by_scanning()
+    except ShardError as error:
+        return str(error)
+    return Row(table.samples, table.stamp.size, len(table.data)), is_new
+
+
+def _store(path: Path, found: Survey, rows: dict[TarShard, Row]) -> None:
+    """Keeps what an earlier index has of the folder's other shards, such as another split."""
+    new = {shard.file.name: shard for shard in rows}
+    earlier, kept = None, {}
+    if FILE_NAME in (found.listing or ()):
+        with suppress(ConfigError):
+            earlier = StoredIndex(found.folder, FILE_NAME)
+            kept = {name: row for name, row in earlier.rows.items() if name not in new and _exists(found, name)}
+    tables = chain((earlier.table(name) for name in kept if earlier), (s.count_by_scanning() for s in new.values()))
+    write_index(path, kept | {name: rows[shard] for name, shard in new.items()}, tables)
+
+
+def _exists(found: Survey, name: str) -> bool:
+    try:
+        found.file(name, Cache())
+    except ShardError:
+        return False
+    return True

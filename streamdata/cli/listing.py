@@ -1,0 +1,32 @@
+"""`streamdata list`."""
+
+from argparse import Namespace
+from typing import Any
+
+from streamdata.cli.report import Report, table
+from streamdata.datasets.catalog import Catalog
+from streamdata.datasets.registry import Entry
+from streamdata.datasets.survey import survey
+from streamdata.errors import NotFoundError
+from streamdata.storage.urls import redact
+
+
+def run(args: Namespace) -> Report:
+    catalog = Catalog(args.root, args.registry, None)
+    facts: list[dict[str, Any]] = []
+    rows = [["name", "where", "expected length", "shards present" if args.root else ""]]
+    for name, entry in catalog.entries.items():
+        places = ["/".join(filter(None, [entry.root, pattern])) for pattern in entry.shards or [""]]
+        where = f"mix of {', '.join(entry.mix.names)}" if entry.mix else redact(" ".join(places))
+        shards = _shards_present(catalog, entry) if args.root and not entry.mix else None
+        facts.append({"name": name, "where": where, "length": entry.length, "shards": shards})
+        rows.append([name, where, f"{entry.length:,}" if entry.length else "", "" if shards is None else f"{shards:,}"])
+    return Report(facts, table(rows))
+
+
+def _shards_present(catalog: Catalog, entry: Entry) -> int:
+    try:
+        surveys = [survey(location, entry.split, for_upkeep=True) for location in catalog.locations(entry)]
+    except NotFoundError:
+        return 0
+    return sum(found.listing is None or name in found.listing for found in surveys for name in found.names)

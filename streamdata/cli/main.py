@@ -1,0 +1,39 @@
+"""Running a command, and turning whatever goes wrong into one line and an exit code."""
+
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from streamdata.cli.arguments import make_parser
+from streamdata.cli.report import Report, printable
+from streamdata.errors import DataError
+
+FAULTY_DATA, MISTAKE, INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            logging.basicConfig(format="streamdata: %(message)s")
+            # Imported only now, so that `--help` and mistakes need not wait for torch.
+            report: Report = import_module(f"streamdata.cli.{args.module}").run(args)
+        print(json.dumps(report.facts, indent=2) if args.json else "\n".join(map(printable, report.lines)), flush=True)
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (DataError, OSError, ValueError, MemoryError) as error:
+        _say("error", error)
+        return MISTAKE if isinstance(error, ValueError) else FAULTY_DATA
+    except KeyboardInterrupt:
+        _say("error", "interrupted")
+        return INTERRUPTED
+    return FAULTY_DATA if report.found_faults else 0
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"streamdata: {kind}: {printable(str(message))}", file=sys.stderr)

@@ -1,0 +1,39 @@
+"""`streamdata pack`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from streamdata.cli.report import Report
+from streamdata.datasets.registry import load_registry
+from streamdata.errors import suggest
+from streamdata.export.caption_table import CAPTION_NAMES, PATH_NAMES, Columns
+from streamdata.export.collection import collect
+from streamdata.export.shards import pack
+from streamdata.storage.urls import is_url
+
+
+def run(args: Namespace) -> Report:
+    output = _output_of(args)
+    columns = Columns(
+        (args.path_column,) if args.path_column else PATH_NAMES,
+        (args.caption_column,) if args.caption_column else CAPTION_NAMES,
+    )
+    collection = collect(Path(args.source), Path(args.images) if args.images else None, columns)
+    packed = pack(collection, output, args.shard_size, skip_missing=args.skip_missing)
+    skipped = [{"image": path, "cause": cause} for path, cause in packed.skipped]
+    lines = [f"skipped: {path} {cause}" for path, cause in packed.skipped]
+    lines.append(f"Packed {packed.samples:,} samples into {packed.shards:,} shard(s) in {output}.")
+    return Report(
+        {"output": str(output), "samples": packed.samples, "shards": packed.shards, "skipped": skipped}, lines
+    )
+
+
+def _output_of(args: Namespace) -> Path:
+    folder = args.output
+    if args.root:
+        roots = {name: entry.root for name, entry in load_registry(args.registry).items() if entry.root}
+        if not (folder := roots.get(args.output.lower())):
+            raise ValueError(f"With --root, the output is a name in the registry. {suggest(args.output, roots)}")
+    if is_url(args.root or "") or is_url(folder):
+        raise ValueError("pack writes to a local folder. Upload the shards from there.")
+    return Path(args.root or "").expanduser() / Path(folder).expanduser()

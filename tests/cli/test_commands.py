@@ -1,0 +1,138 @@
+import os
+import pty
+import subprocess
+import sys
+import termios
+import time
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from streamdata import ImageTransform, open_dataset
+from streamdata.cli import bench
+from tests.support.shards import jpeg, samples, write, write_shards, write_tar
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["pack", "--help"], ["list"]])
+def test_help_and_list_answer_without_importing_torch(arguments):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "streamdata", *arguments], capture_output=True, text=True
+    )
+    assert result.returncode == 0 and result.stdout
+    assert " torch" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ([], 2, "required"),
+        (["inof"], 2, "invalid choice"),
+        (["bench", "x", "--workers", "-1"], 2, "not a positive whole number"),
+        (["preview", "x", "-o", "sheet"], 2, "Use .png"),
+        (["export-ffcv", "0.tar", "1.tar"], 2, "named like a shard"),
+        (["info", "cc3n"], 1, "Did you mean cc3m"),
+        (["check", "/no/such/folder"], 1, "There is no folder"),
+        (["list", "--registry", "/no/such.yaml"], 1, "Cannot read the registry"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_its_exit_code(run, arguments, code, message):
+    result = run(*arguments)
+    assert (result.code, result.out, result.err.count("\n")) == (code, "", 1)
+    assert message in result.err
+
+
+def test_list_shows_what_is_present_under_a_root(run, tmp_path):
+    write_shards(tmp_path / "sbu/sbu", [1, 1])
+    present = {entry["name"]: entry["shards"] for entry in run("list", "--root", tmp_path, "--json").facts}
+    assert (len(present), present["sbu"], present["cc3m"]) == (7, 2, 0)
+    assert "828,816" in run("list").out
+
+
+def test_info(run, shards):
+    facts = run("info", shards, "--json").facts
+    assert (facts["shards"], facts["samples"], facts["fields"]) == (5, 62, [".cls", ".jpg", ".txt"])
+    assert facts["bytes"] == sum(path.stat().st_size for path in shards.iterdir())
+    assert "C kernel" in run("info", shards).out
+
+
+def test_index_continues_where_it_stopped_and_stores_only_a_sound_folder(run, shards):
+    whole = (shards / "00003.tar").read_bytes()
+    write(shards / "00003.tar", whole[:3000])
+    first = run("index", shards, "--store", "--json")
+    assert (first.code, first.facts["scanned"], first.facts["stored"], len(first.facts["damaged"])) == (1, 4, [], 1)
+    write(shards / "00003.tar", whole)
+    second = run("index", shards, "--store", "--json")
+    assert (second.code, second.facts["scanned"], second.facts["samples"]) == (0, 1, 62)
+    assert (shards / "streamdata.index").exists()
+
+
+def test_index_overrules_a_wrong_side_file(run, shards):
+    write(shards / "sizes.json", '{"00000.tar": 5}')
+    assert run("check", shards).code == 1
+    assert run("index", shards).code == run("check", shards).code == 0
+    assert len(list(open_dataset(shards))) == 62
+
+
+def test_storing_the_index_of_some_shards_keeps_that_of_the_others(run, shards, tmp_path, monkeypatch):
+    run("index", shards / "0000[01].tar", "--store"), run("index", shards / "0000[234].tar", "--store")
+    monkeypatch.setenv("STREAMDATA_CACHE", str(tmp_path / "new"))
+    assert [sample["label"] for sample in open_dataset(shards)] == list(range(62))
+    assert not (tmp_path / "new").exists()
+
+
+def test_check_names_everything_that_is_wrong(run, tmp_path):
+    write_tar(tmp_path / "0.tar", [*samples(range(4), bad={2}), ("README.md", ""), ("\x1b[2Jx.jpg", jpeg())])
+    write(tmp_path / "1.tar", "<html>")
+    write_tar(tmp_path / "3.tar", samples([9]))
+    result = run("check", f"{tmp_path}/{{0..3}}.tar", "--json")
+    assert (result.code, result.facts["samples"], result.facts["not_samples"]) == (
+        1,
+        6,
+        [f"{tmp_path}/0.tar/README.md"],
+    )
+    assert [(bad["key"][-6:], bad["cause"][:13]) for bad in result.facts["bad_samples"]] == [
+        ("000002", "its image is "),
+        ("/\x1b[2Jx", "it has no tex"),
+    ]
+    assert {damaged["shard"][-5:]: damaged["cause"].split()[2] for damaged in result.facts["damaged_shards"]} == {
+        "1.tar": "an",
+        "2.tar": "missing.",
+    }
+    assert "\x1b" not in run("check", tmp_path).out
+    assert run("check", tmp_path / "3.tar").code == 0
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(run, shards):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80)) if hasattr(termios, "tcsetwinsize") else None
+    subprocess.run([sys.executable, "-m", "streamdata", "check", shards], stderr=theirs, check=True)
+    assert b"5/5" in os.read(ours, 10_000)
+    assert run("check", shards).err == ""
+
+
+def test_preview_draws_the_crops_that_the_model_sees(run, shards, tmp_path):
+    facts = run("preview", shards, "-o", tmp_path / "sheet.png", "--count", 5, "--size", 32, "--json").facts
+    first = open_dataset(shards).select_keys([facts["samples"][0]["key"]])[0]
+    sheet = np.asarray(Image.open(tmp_path / "sheet.png"))
+    assert (len(facts["samples"]), facts["samples"][0]["caption"]) == (5, first["text"])
+    assert np.array_equal(sheet[10:42, 10:42], ImageTransform(32, dtype=torch.uint8)(first["image"]).permute(1, 2, 0))
+    assert sheet[44:60, 10:80].min() < 100  # The caption's ink.
+
+
+def test_bench_finds_the_limit(run, shards, monkeypatch):
+    monkeypatch.setattr(bench, "read_rows", lambda *a, real=bench.read_rows, **k: time.sleep(0.5) or real(*a, **k))
+    facts = run("bench", shards, "--seconds", 1, "--batch-size", 4, "--size", 16, "--json").facts
+    assert facts["limit"] == "reading"
+    assert set(facts["images_per_second"]) == {"reading", "decoding", "loader"}
+
+
+def test_export_ffcv_takes_shards_and_class_folders(run, shards, tmp_path):
+    assert run("export-ffcv", shards, tmp_path / "a.ffcv", "--max-resolution", 20, "--json").facts["samples"] == 62
+    assert max(open_dataset(tmp_path / "a.ffcv")[9]["image"].size) == 20
+    write(tmp_path / "pets/cat/1.jpg", "broken"), write(tmp_path / "pets/dog/1.jpg", jpeg())
+    assert run("export-ffcv", tmp_path / "pets", tmp_path / "b.ffcv").code == 1
+    facts = run("export-ffcv", tmp_path / "pets", tmp_path / "b.ffcv", "--skip-bad", "--json").facts
+    assert ([sample["label"] for sample in open_dataset(facts["output"])], len(facts["skipped"])) == ([1], 1)
+    assert run("check", tmp_path / "b.ffcv").code == run("info", tmp_path / "b.ffcv").code == 0

@@ -1,0 +1,122 @@
+import json
+import os
+
+import pytest
+import webdataset
+
+from streamdata import open_dataset
+from tests.support.shards import encode, jpeg, picture, write
+
+CAPTIONS = ['A café, "open"; late', "007"]
+CSV = 'path,caption\npics/a.jpg,"A café, ""open""; late"\npics/b.v2.JPEG,007\n'
+
+
+@pytest.fixture
+def source(tmp_path):
+    write(tmp_path / "in/pics/a.jpg", jpeg(0)), write(tmp_path / "in/pics/b.v2.JPEG", jpeg(1))
+    return tmp_path / "in"
+
+
+def packed(folder):
+    return [(sample[".jpg"], sample["text"]) for sample in open_dataset(folder)]
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("plain.csv", CSV),
+        ("windows.csv", CSV.replace("\n", "\r\n").replace("/", "\\").encode("utf-8-sig")),
+        ("mac.csv", CSV.replace("\n", "\r")),
+        ("headless.csv", CSV.partition("\n")[2]),
+        (
+            "excel.csv",
+            'sep=;\nMy photos;;\n;;\n Caption ;File Name;\n'
+            '"A café, ""open""; late";pics/a.jpg;\n;;\n007;pics/b.v2.JPEG;\n',
+        ),
+        (
+            "unicode.txt",
+            'filepath\ttitle\r\npics/a.jpg\t"A café, ""open""; late"\r\npics/b.v2.JPEG\t007'.encode("utf-16"),
+        ),
+        ("plain.tsv", 'image\ttext\npics/a.jpg\tA café, "open"; late\n\npics/b.v2.JPEG\t007\n'),
+        (
+            "lines.jsonl",
+            "\ufeff"
+            + "\r\n\r\n".join(
+                json.dumps({"file_name": f"pics/{n}", "text": t}) for n, t in zip(["a.jpg", "b.v2.JPEG"], CAPTIONS)
+            ),
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value and "\r" not in value else "",
+)
+def test_a_table_is_read_however_it_was_saved(run, source, tmp_path, name, table):
+    assert run("pack", write(source / name, table), tmp_path / "out").code == 0
+    assert packed(tmp_path / "out") == [(jpeg(0), CAPTIONS[0]), (jpeg(1), CAPTIONS[1])]
+
+
+def test_quotes_in_a_plain_tsv_swallow_no_row(run, source, tmp_path):
+    run(
+        "pack",
+        write(source / "t.tsv", 'path\ttext\npics/a.jpg\t"Hello\npics/b.v2.JPEG\ta nail, 2"\n'),
+        tmp_path / "out",
+    )
+    assert [text for _, text in packed(tmp_path / "out")] == ['"Hello', 'a nail, 2"']
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("path,caption\npics/a.jpg,red, round\n", "line 2, has more cells than the header"),
+        ('path,caption\npics/a.jpg,"open\npics/b.v2.JPEG,x\n', "not valid CSV"),
+        ("path,caption\npics/a.jpg\n", "line 2, lacks its path or its caption"),
+        ("id,url,alt\n1,pics/a.jpg,x\n", "--path-column"),
+        ("path,caption\npics/a.jpg,x\ngone.jpg,y\n", "gone.jpg does not exist"),
+    ],
+)
+def test_a_doubtful_table_is_refused_and_nothing_is_written(run, source, tmp_path, table, message):
+    result = run("pack", write(source / "t.csv", table), tmp_path / "out")
+    assert result.code == 1 and message in result.err
+    assert os.listdir(tmp_path) == ["in"]
+
+
+def test_columns_can_be_named_and_missing_images_skipped(run, source, tmp_path):
+    table = write(tmp_path / "t.csv", "id,url,alt\n1,a.jpg,x\n2,gone.jpg,y\n")
+    options = ["--path-column", "url", "--caption-column", "alt", "--images", source / "pics", "--skip-missing"]
+    assert len(run("pack", table, tmp_path / "out", *options, "--json").facts["skipped"]) == 1
+    assert packed(tmp_path / "out") == [(jpeg(0), "x")]
+
+
+def test_caption_files_pack_repeatably_into_shards_that_webdataset_reads(run, source, tmp_path):
+    write(source / "other/a.png", png := encode(picture(0), "PNG"))
+    for name, text in {"pics/a.txt": "\ufeffone\r\n", "pics/b.v2.txt": "two", "other/a.png.txt": "three"}.items():
+        write(source / name, text)
+    run("pack", source, tmp_path / "first", "--shard-size", 2)
+    os.utime(source / "pics/a.jpg", (0, 0))
+    run("pack", source, tmp_path / "second", "--shard-size", 2)
+    files = [{path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("first", "second")]
+    assert files[0] == files[1]
+    theirs = webdataset.WebDataset(f"{tmp_path}/first/{{00000..00001}}.tar", shardshuffle=False).to_tuple(
+        "__key__", "jpg;png", "txt"
+    )
+    assert list(theirs) == [("a", png, b"three"), ("a-2", jpeg(0), b"one"), ("b_v2", jpeg(1), b"two")]
+    assert "not an empty folder" in run("pack", source, tmp_path / "first").err
+
+
+def test_class_folders_give_labels_and_class_names(run, source, tmp_path):
+    write(source / "dogs/deep/1.jpg", jpeg(2))
+    run("pack", source, tmp_path / "out")
+    data = open_dataset(tmp_path / "out")
+    assert (data.classes, [sample["label"] for sample in data]) == (["dogs", "pics"], [0, 1, 1])
+
+
+@pytest.mark.filterwarnings("ignore:.*the registry expects")
+def test_a_coco_download_becomes_coco_valid_in_one_command(run, tmp_path):
+    images = [{"id": n, "file_name": write(tmp_path / f"val2017/{n:012d}.jpg", jpeg(n)).name} for n in (9, 4)]
+    captions = [{"image_id": n, "caption": f"{word} {n} \n"} for word in ("first", "second") for n in (4, 9)]
+    annotations = write(
+        tmp_path / "annotations/captions_val2017.json", json.dumps({"images": images, "annotations": captions})
+    )
+    assert run("pack", annotations, "coco_valid", "--root", tmp_path / "data").code == 0
+    data = open_dataset("coco_valid", root=tmp_path / "data")
+    assert [(s["key"][-12:], s[".jpg"], s["text"], s["texts"]) for s in data] == [
+        (f"{n:012d}", jpeg(n), f"first {n}", [f"first {n}", f"second {n}"]) for n in (4, 9)
+    ]
