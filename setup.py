@@ -9,7 +9,7 @@ KERNEL = Extension(
     sources=sorted(glob("streamdata/imaging/native/*.c")),
     depends=glob("streamdata/imaging/native/*.h"),
     # Without fused multiply-add, every processor gives the same bits.
-    extra_compile_args=["-O3", "-fno-wrapv", "-ffp-contract=off"],
+    extra_compile_args=["-O3", "-fno-wrapv", "-fno-trapping-math", "-ffp-contract=off"],
     optional=True,
 )
 PREAD = Extension("streamdata.storage._pread", sources=["streamdata/storage/pread.c"], optional=True)

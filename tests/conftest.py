@@ -54,3 +54,16 @@ def shared():
 def read(request):
     """Gives the (image, text, key) of each good sample."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def s3_options():
+    """For moto's S3 server, on loopback."""
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield {
+        "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "key": "dummy-key",
+        "secret": "dummy-secret",
+    }
+    server.stop()

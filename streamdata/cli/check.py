@@ -34,7 +34,7 @@ class Findings:
 
 def run(args: Namespace) -> Report:
     total, shards = Findings(), []
-    for found, places in surveys_of(args):
+    for found, places in surveys_of(args, use_index=True):
         for name in found.names:
             try:
                 shards.append(found.shard(name, places, Cache()))
@@ -63,11 +63,12 @@ def _check(shard: Shard) -> Findings:
                 grouping = group(archive.members)
                 findings.not_samples = [f"{shown}/{name}" for name in grouping.strays]
                 findings.unterminated_shards = [] if archive.is_terminated else [shown]
-                if not shard.claim or current_table(shard.file):
+                if not shard.stored and (not shard.claim or current_table(shard.file)):
                     shard.count_by_scanning()
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # What it warns of is in the findings.
                     shard.table()
+                shard.check_count(len(grouping.samples))
             findings.samples = shard.count
             findings.bad_samples = _bad_samples(shard)
     except ShardError as error:

@@ -26,12 +26,12 @@ def dataset_of(args: Namespace) -> Dataset:
     return open_dataset(args.dataset, root=args.root, split=args.split, registry=args.registry)
 
 
-def surveys_of(args: Namespace) -> Iterator[tuple[Survey, Places]]:
+def surveys_of(args: Namespace, *, use_index: bool) -> Iterator[tuple[Survey, Places]]:
     """The shards without counting them, so that one which is damaged does not hide the rest."""
     catalog = Catalog(args.root, args.registry, None)
     for entry in catalog.plain_entries(args.dataset):
         for location in catalog.locations(entry):
-            yield survey(location, args.split or entry.split, for_upkeep=True), entry.places
+            yield survey(location, args.split or entry.split, all_splits=True, use_index=use_index), entry.places
 
 
 def transform_of(args: Namespace, **options: Any) -> ImageTransform:

@@ -16,7 +16,7 @@ from streamdata.storage.cache import Cache
 
 
 def run(args: Namespace) -> Report:
-    surveys = list(surveys_of(args))
+    surveys = list(surveys_of(args, use_index=False))
     if args.output and len(surveys) > 1:
         raise ValueError("--output takes the shards of one folder.")
     if args.store and any(found.folder.is_remote for found, _ in surveys):
@@ -60,7 +60,7 @@ def _index(shard: TarShard) -> tuple[Row, bool] | str:
         table = shard.count_by_scanning()
     except ShardError as error:
         return str(error)
-    return Row(table.samples, table.stamp.size, len(table.data)), is_new
+    return Row.of(table), is_new
 
 
 def _store(path: Path, found: Survey, rows: dict[TarShard, Row]) -> None:

@@ -26,7 +26,9 @@ def run(args: Namespace) -> Report:
 
 def _shards_present(catalog: Catalog, entry: Entry) -> int:
     try:
-        surveys = [survey(location, entry.split, for_upkeep=True) for location in catalog.locations(entry)]
+        surveys = [
+            survey(location, entry.split, all_splits=True, use_index=False) for location in catalog.locations(entry)
+        ]
     except NotFoundError:
         return 0
     return sum(found.listing is None or name in found.listing for found in surveys for name in found.names)

@@ -61,7 +61,8 @@ def ensure_table(file: StoredFile, check: Callable[[Table], None], *, wait: bool
             except ShardError:
                 file.cache_entry.path.unlink(missing_ok=True)  # Let the next run fetch it afresh.
                 raise
-        data = encode_table(group(archive.members), stamp, archive.is_terminated)
+        is_plain = archive.length == stamp.size
+        data = encode_table(group(archive.members), stamp, is_terminated=archive.is_terminated, is_plain=is_plain)
         check(Table(memoryview(data)))
         return save_table(path, data)
 

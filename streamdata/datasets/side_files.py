@@ -2,8 +2,9 @@
 
 import json
 import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from streamdata.datasets.counting import map_over
@@ -38,6 +39,13 @@ class SideFiles:
             self._read_timm(within, "info.json")
             self._read_timm(within, "_info.json")
             self._read_clip_benchmark(within, "nshards.txt")
+
+    def missing_among(self, present: Collection[str]) -> set[str]:
+        """The shards that should be there and are not, also not compressed since."""
+        for name in present:
+            if name.endswith(STATS) and posixpath.basename(name)[0].isdigit():
+                self.promised.setdefault(name.removesuffix(STATS) + ".tar", name)
+        return self.promised.keys() - {*present, *(re.sub(r"\.tgz$|\.tar\.\w+$", ".tar", name) for name in present)}
 
     def read_stats(self, shards: Iterable[str]) -> None:
         """img2dataset leaves a file for each shard, so only those that are still needed are read."""

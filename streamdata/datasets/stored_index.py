@@ -26,7 +26,12 @@ _MAGIC = b"sd-index"
 class Row(NamedTuple):
     samples: int
     size: int | None
+    is_plain: bool
     table_bytes: int
+
+    @classmethod
+    def of(cls, table: Table) -> "Row":
+        return cls(table.samples, table.stamp.size, table.is_plain, len(table.data))
 
 
 def write_index(path: Path, rows: Mapping[str, Row], tables: Iterable[Table]) -> None:

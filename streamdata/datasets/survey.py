@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from streamdata.datasets.ffcv_shard import FfcvShard
 from streamdata.datasets.location import FFCV_NAME, TAR_NAME, Location, empty_folder, missing_folder
-from streamdata.datasets.side_files import STATS, SideFiles
+from streamdata.datasets.side_files import SideFiles
 from streamdata.datasets.tar_shard import TarShard
 from streamdata.errors import ConfigError, NotFoundError, ShardError, suggest
 from streamdata.formats.ffcv import looks_like_ffcv
@@ -60,32 +60,32 @@ def survey(
     *,
     gone: Collection[str] = (),
     keep: Callable[[str], object] = TAR_NAME.fullmatch,
-    for_upkeep: bool = False,
+    all_splits: bool = False,
+    use_index: bool = True,
 ) -> Survey:
     """Lists a location.
 
     Args:
         gone: Shards that keep their place in the order, though they may have been removed.
         keep: Which of a whole folder's files to take.
-        for_upkeep: Takes all splits unless one is named, and passes over a stored index.
+        all_splits: Whether no `split` means all of them, rather than an error if there are several.
+        use_index: Whether a stored index is believed.
     """
     folder, patterns = location.folder, location.patterns
     listing = _list(location)
     present = [*(listing or ()), *(name for name in gone if name not in (listing or ()))]
     names = present if patterns is None else _expand(folder, patterns, present)
     directories = {"", *map(posixpath.dirname, names), *([split] if split else [])}
-    side_files = SideFiles(folder, listing, directories, use_index=not for_upkeep)
+    side_files = SideFiles(folder, listing, directories, use_index=use_index)
     if patterns is None:
-        promised = {name.removesuffix(STATS) + ".tar": name for name in present if name.endswith(STATS)}
-        side_files.promised.update((name, by) for name, by in promised.items() if posixpath.basename(name)[0].isdigit())
-        names = sorted(filter(keep, {*present, *side_files.promised}), key=natural_key)
+        names = sorted(filter(keep, {*present, *side_files.missing_among(present)}), key=natural_key)
         if not names and listing is None:
             raise NotFoundError(
                 f"{folder.show()} cannot be listed.\nName its shards by a range: {folder.show('{00000..00099}.tar')}"
             )
         if not names:
             raise empty_folder(folder.show())
-    if split or (patterns is None and not for_upkeep):
+    if split or (patterns is None and not all_splits):
         names = _of_split(folder, names, side_files, split)
     side_files.read_stats(names)
     return Survey(folder, names, listing, side_files)

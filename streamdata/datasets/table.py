@@ -21,7 +21,7 @@ _SAMPLE_AND_NEXT = struct.Struct("<IIII")
 _MEMBER = struct.Struct("<QI")  # Offset and size.
 
 
-def encode_table(grouping: Grouping, stamp: Stamp, is_terminated: bool) -> bytes:
+def encode_table(grouping: Grouping, stamp: Stamp, *, is_terminated: bool, is_plain: bool) -> bytes:
     shapes: dict[tuple[str, ...], int] = {}
     members: list[bytes] = []
     samples, stems = [], bytearray()
@@ -37,6 +37,7 @@ def encode_table(grouping: Grouping, stamp: Stamp, is_terminated: bool) -> bytes
         "shapes": list(shapes),
         "strays": len(grouping.strays),
         "terminated": is_terminated,
+        "plain": is_plain,
     }
     text = json.dumps(summary).encode()
     samples.append(_SAMPLE.pack(len(stems), len(members), 0))
@@ -56,6 +57,7 @@ class Table:
             self.samples: int = summary["samples"]
             self.strays: int = summary["strays"]
             self.is_terminated: bool = summary["terminated"]
+            self.is_plain: bool = summary["plain"]  # Not compressed: the offsets hold for the stored file.
             self.shapes: list[tuple[str, ...]] = [tuple(shape) for shape in summary["shapes"]]
             self._members_at = self._samples_at + (self.samples + 1) * _SAMPLE.size
             self._stems_at = self._members_at + summary["members"] * _MEMBER.size

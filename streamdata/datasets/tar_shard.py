@@ -41,7 +41,7 @@ class TarShard:
 
     @property
     def has_offsets(self) -> bool:
-        return self.stored is not None and self.file.name.lower().endswith(".tar")
+        return self.stored is not None and self.stored.rows[self.file.name].is_plain
 
     def layout(self) -> None:
         return None
@@ -86,9 +86,9 @@ class TarShard:
             if None not in (size := self.file.stamp.size, self.size) and size != self.size:
                 raise self._stale(f"has {size:,} bytes, but {self.size:,} in {self.stored.shown}")
         else:
-            table = index.ensure_table(self.file, self._check_count)
+            table = index.ensure_table(self.file, self._check_table)
             assert table
-            self._check_count(table)
+            self._check_table(table)
             if self.claim:  # Opening the dataset may not have seen this table, and so not warned.
                 self._warn_of_oddities(table)
         if not self.file.folder.is_remote:
@@ -114,14 +114,17 @@ class TarShard:
             counts = f"it holds {table.samples:,} samples, and {self.claim.side_file} says {self.claim.samples:,}"
             raise ShardError.of(self.file.shown, f"is cut off: it has no end-of-archive blocks, {counts}")
 
+    def check_count(self, found: int) -> None:
+        if found != self.count:
+            source = self.stored.shown if self.stored else self.claim.side_file if self.claim else "its index"
+            raise self._stale(f"holds {found:,} samples, but {source} says {self.count:,}")
+
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         return None, {name: getattr(self, name) for name in self.__slots__[2:]} | {"_table": None}
 
-    def _check_count(self, table: Table) -> None:
+    def _check_table(self, table: Table) -> None:
         self.check_ending(table)
-        if table.samples != self.count:
-            said = f"{self.claim.side_file} says" if self.claim else "it held"
-            raise self._stale(f"holds {table.samples:,} samples, but {said} {self.count:,}")
+        self.check_count(table.samples)
 
     def _stale(self, problem: str) -> ShardError:
         command = f"streamdata index {'--store ' if self.stored else ''}{self.file.folder.show()}"

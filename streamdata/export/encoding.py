@@ -1,5 +1,6 @@
 """One (image, label), in whatever form it comes, as FFCV stores it."""
 
+import io
 import os
 import tempfile
 from dataclasses import dataclass
@@ -67,7 +68,11 @@ class Encoder:
                 return pixels, cap == longest
         if isinstance(stored, np.ndarray):
             raise SampleError("its image is empty, or too large to resize")
-        return self._pixels(np.asarray(decode_image(stored)))[0], False
+        pixels, is_unchanged = self._pixels(np.asarray(decode_image(stored)))
+        if not is_unchanged or kernel.is_fully_native():  # What libjpeg-turbo has refused, FFCV's would too.
+            return pixels, False
+        header = Image.open(io.BytesIO(stored))
+        return pixels, header.format == "JPEG" and header.mode != "CMYK"
 
     def _compresses(self, number: int, raw_bytes: int) -> bool:
         if self.write_mode == "smart":

@@ -20,6 +20,7 @@ from streamdata.export.encoding import Encoder
 from streamdata.export.ffcv_writer import Encoded, FfcvWriter
 from streamdata.export.parallel import chunked, map_in_order
 from streamdata.export.sources import Feed, Loaded, feed_of, feed_of_shards
+from streamdata.imaging import kernel
 from streamdata.loading import host
 from streamdata.loading.bad_samples import BadSample
 from streamdata.loading.children import settle_in, start_context
@@ -80,6 +81,7 @@ def write_ffcv_dataset(
     if (dataset is None) == (remote is None):
         raise ValueError("Give either dataset, or remote with the path or URL of shards.")
     encoder = Encoder(write_mode, max_resolution, compress_probability, jpeg_quality, smart_threshold, keep_jpeg)
+    kernel.warn_if_slow()
     cpus = host.usable_cpus()
     workers = cpus if num_workers == -1 else min(whole_number("num_workers", num_workers), cpus)  # -1 as in FFCV.
     chosen = None if indices is None else [int(index) for index in indices]

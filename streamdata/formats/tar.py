@@ -38,6 +38,7 @@ _SIGNATURES = {
 @dataclass(frozen=True)
 class Archive:
     members: list[Member]
+    length: int
     is_terminated: bool  # Without end-of-archive blocks, it may have been cut between two members.
 
 
@@ -111,7 +112,7 @@ def scan(descriptor: int, shown: str) -> Archive:
             notes = {}
     if links:
         _follow(links, members)
-    return Archive(members, is_terminated=padding > 0)
+    return Archive(members, length, is_terminated=padding > 0)
 
 
 def declared_size(header: bytes) -> int:

@@ -86,7 +86,12 @@ def _exchange(message: Any, world_size: int, group: Any) -> Sequence[Any]:
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(f"{world_size} ranks cannot communicate before torch.distributed.init_process_group.")
     replies = [None] * dist.get_world_size(group)
-    dist.all_gather_object(replies, message, group)
+    try:
+        dist.all_gather_object(replies, message, group)
+    except RuntimeError as error:
+        raise StateError(
+            "Another rank did not answer.\nLook for its error, such as a shard that is missing on its node."
+        ) from error
     if len(replies) != world_size:
         raise ValueError(
             f"The loader has {world_size} ranks, and the group {len(replies)}.\nPass the loader's own as group=."

@@ -32,7 +32,7 @@ class Downloads:
     def __init__(self, blend: Blend, plan: Plan, steps: Steps, rank: int, horizon: int, *, by_range: bool) -> None:
         self._blend, self._plan, self._steps, self._rank = blend, plan, steps, rank
         self._horizon, self._by_range = horizon, by_range
-        self._stopped = threading.Event()
+        self._stopped = cancellation.new_signal()
         self._changed = threading.Condition()
         self._downloads: dict[int, _Download] = {}  # By the id of the shard.
         self._needs: dict[int, list[Future[None]]] = {}  # By step.
@@ -92,7 +92,7 @@ class Downloads:
                     self._downloads.pop(key).hold.close()
                 if step is not None and step <= max(0, self._requested) + self._horizon:
                     return
-                self._changed.wait()
+                self._changed.wait(timeout=0.5)  # Nobody notifies when the program ends.
         raise CancelledError
 
     def _shards_of(self, step: int) -> list[Shard]:

@@ -111,7 +111,10 @@ class Job:
             return None
 
     def _transformed(self, column: Column, values: Sequence[Any], positions: Ints, part: Part) -> list[Any]:
-        transform = tuned.then if (tuned := column.kernel_transform) else column.transform
+        transform = column.transform
+        if tuned := column.kernel_transform:
+            # Copies, since a result that is a view would carry all the part's images out of a worker.
+            transform, values = tuned.then, [image.clone() for image in values]
         if transform is None:
             return list(values)
         results: list[Any] = [None] * len(values)

@@ -12,6 +12,7 @@ Transform = Callable[[Any], Any]
 Fields = str | Sequence[str] | Mapping[str, str]
 
 COMPUTED_FIELDS = ("key", "index")
+_MOST_VIEWS = 64  # As in `module.c`.
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ class Outputs:
         )
         self._has_views = isinstance(image_transform, list | tuple)
         views: list[Any] = list(image_transform) if isinstance(image_transform, list | tuple) else [image_transform]
-        if not self._fields or not views:
-            raise ValueError("Neither fields nor a list of image transforms can be empty.")
+        if not self._fields or not 1 <= len(views) <= _MOST_VIEWS:
+            raise ValueError(f"There must be at least one field, and from 1 to {_MOST_VIEWS} image transforms.")
         for transform in (*views, text_transform):
             if not (transform is None or callable(transform)):
                 raise TypeError(f"A transform must be callable, and {transform!r} is not.")

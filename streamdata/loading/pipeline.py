@@ -1,10 +1,11 @@
 """One pass: starts the workers, keeps batches ready ahead of the caller, and leaves nothing behind."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -58,7 +59,7 @@ class Pipeline:
             horizon = choose_horizon(blend, plan, steps, self.batches_ahead)
             check_cache(blend, plan, steps, rank, horizon + self.batches_ahead, by_range=by_range)
 
-        stopped = threading.Event()
+        stopped = cancellation.new_signal()
         with ExitStack() as stack:
             # Closed in reverse: the assemblers last, once nothing that they wait for is left.
             assemblers = ThreadPoolExecutor(self.batches_ahead or 1, "streamdata-batch", cancellation.watch, (stopped,))
@@ -92,7 +93,8 @@ class Pipeline:
                 transfer.receive(batch.columns, batch.event)
                 if downloads:
                     downloads.release_through(step)
-                yield batch
+                with _cleaned_up_safely(stack):
+                    yield batch
 
     def _start_workers(self, job: Job, batch_size: int) -> Workers:
         if not self.num_workers:
@@ -102,6 +104,20 @@ class Pipeline:
         if job.runs_python or (job.views and count > most_threads):
             return Processes(job, count, batch_size)
         return Threads(job, count)
+
+
+@contextmanager
+def _cleaned_up_safely(stack: ExitStack) -> Iterator[None]:
+    """The garbage collector may close an abandoned pass in any thread, even one that closing waits for."""
+    process, thread = os.getpid(), threading.get_ident()
+    try:
+        yield
+    except GeneratorExit:
+        if os.getpid() != process:  # A forked worker's copy. The pass is not its to end.
+            stack.pop_all()
+        elif threading.get_ident() != thread:
+            threading.Thread(target=stack.pop_all().close, name="streamdata-close").start()
+        raise
 
 
 def _ahead(pool: ThreadPoolExecutor, make: Callable[[int], Batch], count: int, ahead: int) -> Iterator[Batch]:

@@ -1,6 +1,6 @@
 """The kinds of order, and the defaults of their settings."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 
 from streamdata.errors import suggest, whole_number
 
@@ -25,7 +25,6 @@ class Order:
     """
 
     kind: str = "auto"
-    _: KW_ONLY
     lanes: int | None = None
     window: int | None = None
 

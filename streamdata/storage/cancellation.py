@@ -1,7 +1,9 @@
 """Lets a worker's waits and downloads end as soon as nobody wants their result."""
 
+import concurrent.futures.thread  # noqa: F401
 import threading
 import time
+import weakref
 from concurrent.futures import CancelledError
 from typing import Protocol
 
@@ -11,6 +13,23 @@ class Signal(Protocol):
 
 
 _thread = threading.local()
+_signals: "weakref.WeakSet[threading.Event]" = weakref.WeakSet()
+
+
+def new_signal() -> threading.Event:
+    """An event that is also set when the program ends, which may be in the middle of a pass."""
+    _signals.add(signal := threading.Event())
+    return signal
+
+
+def _set_all() -> None:
+    for signal in list(_signals):
+        signal.set()
+
+
+# `atexit` would be too late: Python first waits for the thread pools, by a hook that importing them
+# registered. Hooks run in reverse, so this one comes before it.
+threading._register_atexit(_set_all)  # type: ignore[attr-defined]
 
 
 def watch(signal: Signal) -> None:

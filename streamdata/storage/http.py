@@ -15,7 +15,7 @@ import requests
 
 from streamdata.errors import suggest
 from streamdata.storage.folder import CHUNK, Listing, Stamp, is_hidden
-from streamdata.storage.transport import ObjectChanged, timeout
+from streamdata.storage.transport import ObjectChanged, UnconfirmedEnd, timeout
 from streamdata.storage.urls import split_tail
 
 _OPTIONS = ("auth", "cert", "cookies", "headers", "proxies", "verify")
@@ -73,8 +73,12 @@ class HttpTransport:
                 if wanted := chunk[max(0, start - at) : None if stop is None else stop - at]:
                     yield wanted
                 at += len(chunk)
-            if at < start:
+            if stop is not None and at >= stop:
+                return
+            if at < max(start, found.size or 0):
                 raise ConnectionError("the body ended early")
+            if found.size is None and not response.raw.chunked:
+                raise UnconfirmedEnd("the body ended early")
 
     @contextmanager
     def _request(

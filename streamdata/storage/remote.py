@@ -1,12 +1,13 @@
 """A folder behind a URL."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from streamdata.storage.folder import Listing, Stamp
 from streamdata.storage.http import HttpTransport
 from streamdata.storage.retry import Retries
-from streamdata.storage.transport import FsspecTransport, Transport
+from streamdata.storage.transport import FsspecTransport, Transport, UnconfirmedEnd
 from streamdata.storage.urls import is_http, redact
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ class RemoteFolder:
     ) -> Iterator[bytes]:
         retries, reached, ending = Retries(self.show(name), self._secrets), start, b""
         size = expect.size if expect else None
-        end = size if stop is None else stop if size is None else min(stop, size)
+        end = min(math.inf if limit is None else limit for limit in (size, stop))
         while True:
             before = reached
             try:
@@ -55,13 +56,14 @@ class RemoteFolder:
                     ending = (ending + chunk[-len(_END_OF_TAR) :])[-len(_END_OF_TAR) :]
                     retries.failures = 0
                     yield chunk
-                # With no length, a cut looks like the end. Unless a tar ends there, ask for more.
-                unsure = size is None and reached > before and ending != _END_OF_TAR
-                if reached == end or (size is None and not unsure):
+                if size is None or reached >= end:
                     return
-                if unsure:
-                    continue
                 failure: Exception = ConnectionError("the body ended early")
+            except UnconfirmedEnd as error:
+                # Believe it where a tar ends, or when asking again brings nothing more.
+                if reached >= end or (size is None and (reached == before or ending == _END_OF_TAR)):
+                    return
+                failure = error
             except Exception as error:
                 failure = error
             retries.wait_or_raise(failure)

@@ -17,6 +17,10 @@ class ObjectChanged(Exception):
     """The object no longer has the stamp that was expected."""
 
 
+class UnconfirmedEnd(ConnectionError):
+    """The server closed a body that had no length. A cut looks just the same."""
+
+
 class Transport(Protocol):
     def list(self, url: str, depth: int | None) -> Listing | None: ...
 

@@ -104,6 +104,14 @@ def test_check_names_everything_that_is_wrong(run, tmp_path):
     assert run("check", tmp_path / "3.tar").code == 0
 
 
+def test_check_finds_what_no_longer_fits_a_stored_index(run, shards):
+    run("index", shards, "--store")
+    (shards / "00000.tar").unlink()
+    write_tar(shards / "00001.tar", samples([20, 99]))
+    causes = [damaged["cause"] for damaged in run("check", shards, "--json").facts["damaged_shards"]]
+    assert ["is missing" in causes[0], "holds 2 samples" in causes[1], len(causes)] == [True, True, 2]
+
+
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(run, shards):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80)) if hasattr(termios, "tcsetwinsize") else None

@@ -30,7 +30,7 @@ def packed(folder):
         ("headless.csv", CSV.partition("\n")[2]),
         (
             "excel.csv",
-            'sep=;\nMy photos;;\n;;\n Caption ;File Name;\n'
+            "sep=;\nMy photos;;\n;;\n Caption ;File Name;\n"
             '"A café, ""open""; late";pics/a.jpg;\n;;\n007;pics/b.v2.JPEG;\n',
         ),
         (

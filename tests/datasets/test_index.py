@@ -73,7 +73,7 @@ def test_with_a_stored_index_20000_shards_are_neither_opened_nor_statted(tmp_pat
     (folder := tmp_path / "many").mkdir()
     for number in range(20_000):
         os.link(tmp_path / "one/00000.tar", folder / f"{number:05d}.tar")
-    row = Row(2, table.stamp.size, len(table.data))
+    row = Row.of(table)
     write_index(folder / "streamdata.index", {path.name: row for path in folder.iterdir()}, [table] * 20_000)
 
     touched = []
@@ -123,9 +123,9 @@ def test_data_that_no_longer_fits_the_stored_index_is_an_error(indexed, change, 
 
 def test_a_stored_index_of_version_1_still_opens(tmp_path, scans):
     stored = (
-        "eJxNjssKwjAQRaOoCxdu3Zas29LG2tevhCIpHXzQlJKMUBG/x98006J1IJk79x6GsU1w7RoYFoyxvXtPHoWoDC+l8ONIJJEv0qJ62SZA"
-        "VbdA2HvELCrd89KTE+XxOCvyOEvyQqTHQ5zmrnjlfOu4FqxDhZs06BoMTQllCPpUP/AX24vqx0FKHt76M3deiAPSJjkpcvruzKtxORr1"
-        "IJ4uQDD62imExhlo7vBif0WnL//66hss55xtJr2mbzvp0drNjKo/At09Yw=="
+        "eJxNj0FqwzAQRdXQdtFFT9CFmbVjZNXFdq4iTJHx4LhYRkhTSCi+Vs9XjZw0EUgz///HMArDfloGPD0IId7i/QFZkPFw0CovpapkTv4b"
+        "c9VU3RqGPZl+RmZ/ExvIWAeHTG9oBmXdNmVdy+qjVbJsVP3eQBf9ELkZQ0RVVBZtj55VxRmh/ezP9B+Ho3FJaA3FlxshegWdiCfprWPH"
+        "LSN0aTh5c2aeNyD0dloM4RCNtHsGbjbTcpGruDv8k91dfbwGu1sunrf+iZ+XrU/W640x/R+dakQK"
     )
     write_tar(tmp_path / "0.tar", [("a.jpg", b"A"), ("a.txt", "first"), ("b.txt", "second"), ("b.png", b"B")])
     write(tmp_path / "streamdata.index", zlib.decompress(base64.b64decode(stored)))

@@ -1,5 +1,6 @@
 """What the writers of shards leave beside them."""
 
+import gzip
 import json
 
 import pytest
@@ -68,6 +69,12 @@ def test_a_shard_that_a_side_file_lists_must_be_there(read, tmp_path, layout):
         read(tmp_path)
     assert len(read(f"{tmp_path}/*.tar")) == 3
     assert len(open_dataset(tmp_path, skip_shards=["00001.tar"])) == 5
+
+
+def test_shards_may_have_been_compressed_since_their_side_files_were_written(tmp_path):
+    for shard in list(img2dataset(tmp_path).glob("*.tar")):
+        write(f"{shard}.gz", gzip.compress(shard.read_bytes())), shard.unlink()
+    assert len(open_dataset(tmp_path)) == 5
 
 
 def test_several_splits_need_a_choice(read, tmp_path):

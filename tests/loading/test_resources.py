@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures.process import BrokenProcessPool
 from itertools import islice
 from types import SimpleNamespace
@@ -19,8 +18,9 @@ import torch
 
 from streamdata import ImageTransform, Loader, open_dataset
 from streamdata.loading import host, pipeline
+from streamdata.loading.job import Job
 from streamdata.loading.memory import BatchMemory
-from tests.support.resources import in_use
+from tests.support.resources import in_use, wait_until
 from tests.support.shards import write, write_shards
 
 SMALL = ImageTransform(16)
@@ -100,10 +100,7 @@ for batch in streamdata.Loader(streamdata.open_dataset({str(shards)!r}), 2, text
         trainer.stdout.readline()
         workers = psutil.Process(trainer.pid).children()
         trainer.kill()
-    deadline = time.monotonic() + 20
-    while any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    wait_until(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers))
     assert workers
 
 
@@ -168,3 +165,15 @@ def test_too_little_shared_memory_is_a_clear_error(shards, monkeypatch):
 def test_a_lambda_under_spawn_is_a_clear_error(shards, start_method):
     with pytest.raises(TypeError, match="top level of a module"):
         list(Loader(open_dataset(shards), 8, text_transform=lambda text: text))
+
+
+def test_a_pass_that_is_closed_in_one_of_its_own_threads_does_not_wait_for_itself(shards, monkeypatch):
+    """That is what the garbage collector may do."""
+    before, passes, make = in_use(), [], Job.make
+    monkeypatch.setattr(Job, "make", lambda *arguments: (passes and passes.pop().close()) or make(*arguments))
+    batches = iter(Loader(open_dataset(shards), 2, image_transform=SMALL, num_workers=1, batches_ahead=1))
+    gate, read = threading.Semaphore(1), Job.read
+    monkeypatch.setattr(Job, "read", lambda *arguments: gate.acquire() and read(*arguments))
+    next(batches)
+    passes.append(batches), gate.release()
+    wait_until(lambda: not passes and in_use()["threads"] == before["threads"])

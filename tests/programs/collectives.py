@@ -1,5 +1,6 @@
 """Run under torchrun on 3 ranks. Any failed assertion fails the job."""
 
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -53,5 +54,9 @@ for odd_one, message in [
     with pytest.raises(DataError, match=message):
         (odd_one if rank == 2 else Loader(data, 4)).verify_ranks()
 
+dist.barrier()
+if rank != 2:  # Which leaves here, as it would on finding that a shard of its range is missing.
+    with pytest.raises(DataError, match="Another rank did not answer"):
+        Loader(data, 4).verify_ranks()
 (root / f"finished-{rank}").touch()
-dist.destroy_process_group()
+os._exit(0)

@@ -77,7 +77,7 @@ def run(seed, rounds):
                 continue
             assert all(size >= 0 and offset + size <= len(data) for _, offset, size in members)
             grouping = group(members)
-            table = Table(memoryview(encode_table(grouping, Stamp(0, ""), True)))
+            table = Table(memoryview(encode_table(grouping, Stamp(0, ""), is_terminated=True, is_plain=True)))
             assert [table.sample(row)[0] for row in range(table.samples)] == [stem for stem, _ in grouping.samples]
             outcomes["read"] += 1
     return outcomes

@@ -11,17 +11,12 @@ from tests.support.ranks import labels, loaders
 from tests.support.server import Server
 from tests.support.shards import samples, tar_bytes
 
-moto = pytest.importorskip("moto.server")
 s3fs = pytest.importorskip("s3fs")
-CREDENTIALS = {"key": "dummy-key", "secret": "dummy-secret"}
 
 
-@pytest.fixture(scope="module")
-def options():
-    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield {"endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}", **CREDENTIALS}
-    server.stop()
+@pytest.fixture
+def options(s3_options):
+    return s3_options
 
 
 @pytest.fixture
@@ -85,10 +80,10 @@ def test_a_changed_or_missing_object_is_noticed(bucket, options, s3):
         open_dataset(f"{bucket}/nothing", storage_options=options)
 
 
-def test_a_refusal_fails_at_once_and_a_stall_ends_in_an_error(tmp_path, monkeypatch):
+def test_a_refusal_fails_at_once_and_a_stall_ends_in_an_error(options, tmp_path, monkeypatch):
     monkeypatch.setenv("STREAMDATA_ATTEMPTS", "2")
     with Server(tmp_path) as server:
-        options = {"endpoint_url": server.url, **CREDENTIALS}
+        options = options | {"endpoint_url": server.url}
         server.fault = lambda *_: "403"
         with pytest.raises(DataError, match="Access to s3://bucket/data is denied") as raised:
             open_dataset("s3://bucket/data", storage_options=options)

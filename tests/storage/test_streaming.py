@@ -1,6 +1,7 @@
 """What is downloaded, when, and what the cache keeps."""
 
 import gc
+import gzip
 import os
 import re
 import subprocess
@@ -18,7 +19,7 @@ from streamdata.pipes import SHARDING_PRIORITIES
 from streamdata.storage.cache import CacheFull, Entry
 from tests.support.ranks import labels, loaders
 from tests.support.readers import chain
-from tests.support.resources import in_use
+from tests.support.resources import in_use, wait_until
 
 LANES = Order(lanes=4, window=12)
 
@@ -32,13 +33,6 @@ def size(folder):
 def node(url, cache, rank, world, **options):
     options = {"shuffle": LANES, "fields": ("label",), "num_workers": 1, "batches_ahead": 1, **options}
     return Loader(open_dataset(url, cache=cache), 8 // world, rank=rank, world_size=world, **options)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_nodes_download_each_shard_once_and_a_second_epoch_nothing(server, url, size, tmp_path):
@@ -199,3 +193,15 @@ def test_a_bad_shard_in_a_bucket_can_be_skipped_without_being_fetched(server, ur
     [entry] = re.findall(r"skip_shards=\['(.*)'\]", str(raised.value))
     assert len(labels(loaders(open_dataset(url, skip_shards=[entry]), 8, 1))) == 192
     assert "data/00002.tar" not in {request.name for request in server.log}
+
+
+def test_a_script_can_end_in_the_middle_of_a_remote_pass(url):
+    code = f"import streamdata as sd; batches = iter(sd.Loader(sd.open_dataset({url!r}), 2)); print(len(next(batches)))"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "3\n", "")
+
+
+def test_a_compressed_shard_is_downloaded_whole_whatever_its_name(url, folder):
+    (folder / "00001.tar").write_bytes(gzip.compress((folder / "00001.tar").read_bytes()))
+    main(["index", "--store", str(folder)])
+    assert labels(loaders(open_dataset(url), 8, 2, shuffle=False)) == list(range(192))

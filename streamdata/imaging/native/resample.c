@@ -54,43 +54,36 @@ Box box_needed(const Geometry *geometry, const Format *format) {
 
 static size_t most_taps(const Sampling *s) { return (size_t)(2 * s->reach) + 4; }
 
-static size_t filter_bytes(const Sampling *s, size_t size) {
-    return (2 * size + (size + 1) * most_taps(s)) * sizeof(int32_t);
-}
+static size_t filter_bytes(const Sampling *s, size_t size) { return (4 + 2 * most_taps(s)) * size * sizeof(float); }
 
-/* Inputs are counted from the first one that is needed. */
+/* Inputs are counted from the first one that is needed. The inner loops run over outputs, to vectorise. */
 static Filter make_filter(const Sampling *s, const Format *format, int size, bool flip, uint8_t *memory) {
-    int origin = first_input(s, 0);
-    Filter filter = {.size = size, .shift = 14, .first = (int32_t *)memory};
-    filter.count = filter.first + size;
-    float *exact = (float *)(filter.count + size);
-    filter.weights = (int16_t *)(exact + most_taps(s));
-
+    int32_t *restrict first = (int32_t *)memory, *restrict count = first + size;
+    float *restrict nearest = (float *)(count + size), *restrict sums = nearest + size, *restrict exact = sums + size;
+    int16_t *restrict weights = (int16_t *)(exact + size * most_taps(s));
+    int origin = first_input(s, 0), taps = 0, shift = 14, is_bicubic = format->bicubic;
     for (int i = 0; i < size; i++) {
-        int output = flip ? size - 1 - i : i;
-        filter.first[i] = first_input(s, output) - origin;
-        filter.count[i] = end_of_input(s, output) - origin - filter.first[i];
-        if (filter.count[i] > filter.taps) filter.taps = (filter.count[i] + 1) & ~1;
+        int output = flip ? size - 1 - i : i, start = first_input(s, output);
+        first[i] = start - origin, count[i] = end_of_input(s, output) - start;
+        nearest[i] = (float)(start + 0.5 - centre_of(s, output)), sums[i] = 0;
+        if (count[i] > taps) taps = (count[i] + 1) & ~1;
     }
     /* A wider filter has smaller weights, which leaves 16 bits room for more precision. */
-    while (filter.shift < 22 && (2 << (filter.shift - 14)) <= s->widening) filter.shift++;
+    while (shift < 22 && (2 << (shift - 14)) <= s->widening) shift++;
 
     float narrowing = (float)(1 / s->widening);
-    for (int i = 0; i < size; i++) {
-        float nearest = (float)(origin + filter.first[i] + 0.5 - centre_of(s, flip ? size - 1 - i : i));
-        float sum = 0;
-        for (int k = 0; k < filter.count[i]; k++) {
-            float distance = fabsf((nearest + k) * narrowing);
-            sum += exact[k] = format->bicubic ? bicubic(distance) : bilinear(distance);
-        }
-        float unit = (1 << filter.shift) / sum;
-        for (int k = 0; k < filter.taps; k++) {
-            /* The offset makes truncation round negative weights correctly too. */
-            int weight = k < filter.count[i] ? (int)(exact[k] * unit + 32768.5f) - 32768 : 0;
-            filter.weights[(size_t)i * filter.taps + k] = (int16_t)weight;
+    for (int k = 0; k < taps; k++) {
+        for (int i = 0; i < size; i++) {
+            float distance = fabsf((nearest[i] + k) * narrowing);
+            float weight = is_bicubic ? bicubic(distance) : bilinear(distance);
+            sums[i] += exact[(size_t)k * size + i] = k < count[i] ? weight : 0;
         }
     }
-    return filter;
+    for (int i = 0; i < size; i++) sums[i] = (1 << shift) / sums[i];
+    for (size_t k = 0; k < (size_t)taps; k++) /* The offset makes truncation round negative weights too. */
+        for (size_t i = 0; i < (size_t)size; i++)
+            weights[i * taps + k] = (int)(exact[k * size + i] * sums[i] + 32768.5f) - 32768;
+    return (Filter){size, taps, shift, first, count, weights};
 }
 
 /* The two filters of one image, and what they work on. Rows are counted from the first needed one. */
