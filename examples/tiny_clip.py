@@ -1,0 +1,28 @@
+"""A CLIP small enough to train on a CPU in seconds."""
+
+import zlib
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+IMAGE_SIZE, WORDS, VOCABULARY, WIDTH = 32, 16, 4096, 64
+
+
+def tokenize(text: str) -> torch.Tensor:
+    """Hashes each word. 0 is padding."""
+    tokens = [1 + zlib.crc32(word.encode()) % (VOCABULARY - 1) for word in text.lower().split()[:WORDS]]
+    return torch.tensor(tokens + [0] * (WORDS - len(tokens)))
+
+
+class TinyClip(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.vision = nn.Sequential(
+            *(nn.Conv2d(3, 16, 4, 2, 1), nn.GELU(), nn.Conv2d(16, 32, 4, 2, 1), nn.GELU()),
+            *(nn.Flatten(), nn.Linear(32 * (IMAGE_SIZE // 4) ** 2, WIDTH)),
+        )
+        self.text = nn.Sequential(nn.EmbeddingBag(VOCABULARY, WIDTH, padding_idx=0), nn.Linear(WIDTH, WIDTH))
+
+    def forward(self, images: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return F.normalize(self.vision(images)), F.normalize(self.text(tokens))
