@@ -1,0 +1,1 @@
+"""Benchmarks. Each module with a `main` is a command: see docs/performance.md."""

@@ -1,0 +1,75 @@
+"""Training from FFCV files and writing them, beside the real FFCV on the same file, cores and layout."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+from torchvision.datasets import ImageFolder
+
+from benchmarks import workloads
+from benchmarks.contenders import Job
+from benchmarks.race import PEERS, Contender, race
+from streamdata import write_ffcv_dataset
+
+SAMPLES, EXPORTED = 20_000, 2000
+# The usual ImageNet files: JPEG capped at 500, and raw capped at 256.
+FILES = {"jpg": {"write_mode": "jpg", "max_resolution": 500}, "raw": {"write_mode": "raw", "max_resolution": 256}}
+
+
+def main() -> None:
+    with workloads.setting(__doc__) as args:
+        if not (PEERS / "ffcv").is_dir():
+            raise SystemExit("This needs FFCV: benchmarks/install-peers ffcv")
+        images, rows = workloads.photos(args.photos, "original"), []
+        folder = workloads.write_image_folder(args.scratch / "folder", images, SAMPLES)
+        few = workloads.write_image_folder(args.scratch / "few", images, EXPORTED)
+        for mode, settings in FILES.items():
+            path = args.scratch / f"{mode}.beton"
+            write_ffcv_dataset(ImageFolder(folder), write_path=path, **settings)
+            half = Job(str(path), args.workers, "random", options={"channels_last": True, "dtype": "float16"})
+            levels = replace(half, options={**half.options, "dtype": "uint8"})
+            contenders = {
+                "ours": Contender("ours", half),
+                "FFCV": Contender("real_ffcv", half, "ffcv"),
+                "ours, uint8": Contender("ours", levels),
+                "FFCV, uint8": Contender("real_ffcv", levels, "ffcv"),
+            }
+            pairs = {
+                f"`{mode}`, float16, against FFCV": ("ours", "FFCV"),
+                f"`{mode}`, uint8, against FFCV": ("ours, uint8", "FFCV, uint8"),
+            }
+            contenders["Lightning"] = Contender("under_lightning", half)
+            pairs[f"`{mode}` under Lightning, against the bare loop"] = ("Lightning", "ours")
+            if mode == "jpg":
+                contenders["two"] = Contender("ours", replace(half, options={**half.options, "sizes": [224, 96]}))
+                pairs["`jpg`, the view of 224 alone against views of 224 and 96"] = ("ours", "two")
+            else:
+                contenders["folder"] = Contender("image_folder", replace(half, source=folder))
+                pairs["`raw`, against `ImageFolder` on the originals"] = ("ours", "folder")
+            results = race(contenders, args.rounds)
+            rows += [
+                [name, results[a], results[b], f"{results[a].over(results[b]):.2f}×"] for name, (a, b) in pairs.items()
+            ]
+
+            seconds = []
+            for _ in range(args.rounds):
+                path.unlink()
+                dataset, start = ImageFolder(few), time.perf_counter()
+                write_ffcv_dataset(dataset, write_path=path, num_workers=args.workers, **settings)
+                ours = time.perf_counter() - start
+                path.unlink()
+                seconds.append([ours, workloads.write_with_ffcv(few, path, args.workers, **settings)])
+            ours, theirs = EXPORTED / np.array(seconds).T
+            rows.append(
+                [
+                    f"`{mode}` export, against FFCV's writer",
+                    f"{np.median(ours):,.0f}",
+                    f"{np.median(theirs):,.0f}",
+                    f"{np.median(ours / theirs):.2f}×",
+                ]
+            )
+        workloads.print_table(["images a second", "the first", "the second", "ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""Whole loaders side by side, from shard to a normalised float32 batch in the training process."""
+
+import argparse
+import io
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from torchvision import transforms as T
+
+from benchmarks import workloads
+from benchmarks.contenders import SIZE, STD, Job
+from benchmarks.contenders.pillow import BICUBIC, transform_for
+from benchmarks.race import Contender, Result, race, running
+from streamdata import open_dataset
+
+SAMPLES = 16_000
+OURS, OURS_ON_FFCV, LIMIT = "streamdata", "streamdata, FFCV's file", "limit: decoding alone"
+TAR_PEERS = ("plain recipe", "webdataset", "DALI", "TurboLoader", "TurboLoader, antialiased")
+
+
+def prepare(scratch: Path, images: list[bytes], workers: int) -> dict[str, Contender]:
+    scratch.mkdir()
+    shards = Job(workloads.write_shards(scratch / "shards", images, SAMPLES), workers)
+    open_dataset(shards.source)  # Indexing happens once, and has a benchmark of its own.
+    one_tar = Job(f"{workloads.write_shards(scratch / 'one', images, SAMPLES, SAMPLES)}/00000.tar", workers)
+    contenders = {
+        "plain recipe": Contender("plain", shards, "torchdata09"),
+        "webdataset": Contender("wds", shards),
+        "DALI": Contender("dali", shards, "dali"),
+        "TurboLoader, antialiased": Contender("turbo", replace(one_tar, options={"antialias": True}), "turboloader"),
+        "TurboLoader": Contender("turbo", replace(one_tar, options={"antialias": False}), "turboloader"),
+        OURS: Contender("ours", shards),
+        LIMIT: Contender("limit", shards),
+    }
+    beton = Job(str(scratch / "photos.beton"), workers, options={"channels_last": True})
+    contenders["FFCV"] = Contender("real_ffcv", beton, "ffcv")
+    if contenders["FFCV"].is_installed:
+        folder = workloads.write_image_folder(scratch / "folder", images, SAMPLES)
+        workloads.write_with_ffcv(folder, Path(beton.source), workers, write_mode="jpg")
+        contenders[OURS_ON_FFCV] = Contender("ours", beton)
+    return contenders
+
+
+def pixel_error(contender: Contender, images: list[bytes]) -> float:
+    """The mean error against Pillow's bicubic, in levels of 255, in the geometry that is nearest to its own."""
+    job = replace(contender.job, shuffle=False, workers=1, batch_size=min(64, len(images)))
+    with running(replace(contender, job=job)) as run:
+        run.wait_for(batches=1)
+        batch = np.load(f"{run.log}.npy")
+    *_, to_tensor, normalise = (centre := transform_for("center")).transforms
+    squeeze = T.Compose([T.Resize((SIZE, SIZE), BICUBIC), to_tensor, normalise])
+    errors = []
+    for ours, data in zip(batch, images):
+        image = Image.open(io.BytesIO(data)).convert("RGB")
+        side = min(image.size)
+        left, top = (image.width - side) // 2, (image.height - side) // 2
+        references = centre(image), squeeze(image), squeeze(image.crop((left, top, left + side, top + side)))
+        errors.append(min(np.abs(ours - one.numpy()).mean(axis=(1, 2)) @ STD * 255 / 3 for one in references))
+    return float(np.mean(errors))
+
+
+def ratios(results: dict[str, Result]) -> dict[str, str]:
+    ours = results[OURS]
+    fastest = max((name for name in TAR_PEERS if name in results), key=lambda name: results[name].rate)
+    rows = {
+        "against the plain recipe": (ours, "plain recipe"),
+        "against the fastest peer that reads tars": (ours, fastest),
+        "against FFCV, both on FFCV's file": (results.get(OURS_ON_FFCV), "FFCV"),
+        "against FFCV on its file, we on the tars": (ours, "FFCV"),
+    }
+    shown = {row: f"{own.over(results[other]):.2f}×" for row, (own, other) in rows.items() if own and other in results}
+    return shown | {"share of the limit": f"{ours.over(results[LIMIT]):.0%}"}
+
+
+def plot(races: dict[str, dict[str, Result]], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "axes.spines.top": False, "axes.spines.right": False}
+    figure, panels = plt.subplots(2, 2, figsize=(11, 6.5), sharey=True, layout="constrained")
+    for panel, (title, results) in zip(panels.flat, races.items()):
+        colours = [
+            "#1f6feb" if name.startswith(OURS) else "#dddddd" if name == LIMIT else "#999999" for name in results
+        ]
+        bars = panel.barh(list(results), [result.rate for result in results.values()], color=colours)
+        panel.bar_label(bars, fmt="{:,.0f}", padding=3)
+        panel.set(title=title, xmargin=0.12, ylim=(len(results) - 0.4, -0.6))
+    figure.supxlabel("images a second")
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--plot", type=Path, help="an SVG file to draw")
+    with workloads.setting(__doc__, parser=parser) as args:
+        races, errors = {}, {}
+        for kind, title in workloads.KINDS.items():
+            images = workloads.photos(args.photos, kind)
+            contenders = prepare(args.scratch / kind, images, args.workers)
+            for crop in ("center", "random"):
+                cropping = {name: replace(one, job=replace(one.job, crop=crop)) for name, one in contenders.items()}
+                races[f"{title}, {crop.replace('center', 'centre')} crop"] = race(cropping, args.rounds)
+            errors[title] = {n: pixel_error(c, images) for n, c in contenders.items() if c.is_installed and n != LIMIT}
+            shutil.rmtree(args.scratch / kind)
+
+        summary = [ratios(results) for results in races.values()]
+        workloads.print_table(["", *races], ([row, *(one[row] for one in summary)] for row in summary[0]))
+        names = list(next(iter(races.values())))
+        workloads.print_table(["images a second", *races], ([n, *(r[n] for r in races.values())] for n in names))
+        centre = list(races.values())[::2]
+
+        def both(values: list[float], form: str) -> str:
+            return ", ".join(format(value, form) for value in values)
+
+        workloads.print_table(
+            ["short side 256, originals", "CPU µs an image", "peak MB", "first batch, s", "pixel error"],
+            (
+                [
+                    name,
+                    both([results[name].cpu_per_image * 1e6 for results in centre], ".0f"),
+                    both([results[name].memory / 1e6 for results in centre], ".0f"),
+                    both([results[name].first_batch for results in centre], ".2f"),
+                    both([error[name] for error in errors.values()], ".2f"),
+                ]
+                for name in names
+                if name != LIMIT
+            ),
+        )
+        if args.plot:
+            plot(races, args.plot)
+
+
+if __name__ == "__main__":
+    main()
