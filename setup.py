@@ -1,4 +1,4 @@
-"""The C extensions. Both are optional: without a compiler the package installs, and says it is slower."""
+"""The C extensions. All are optional: without a compiler the package installs, and says it is slower."""
 
 from glob import glob
 
@@ -13,5 +13,6 @@ KERNEL = Extension(
     optional=True,
 )
 PREAD = Extension("streamdata.storage._pread", sources=["streamdata/storage/pread.c"], optional=True)
+WALK = Extension("streamdata.formats._walk", sources=["streamdata/formats/walk.c"], optional=True)
 
-setup(ext_modules=[KERNEL, PREAD])
+setup(ext_modules=[KERNEL, PREAD, WALK])

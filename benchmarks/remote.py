@@ -32,8 +32,8 @@ def our_rate(source: str, folder: str, cache: Path, workers: int) -> float:
 
 
 def their_rate(url: str, workers: int) -> float:
-    """On a tenth of the shards: it keeps nothing, so its speed does not depend on the length."""
-    samples = wds.pipeline(Job(f"{url}/{{00000..00011}}.tar", workers))
+    """On a few of the shards: it keeps nothing, so its speed does not depend on the length."""
+    samples = wds.pipeline(Job(f"{url}/{{00000..00007}}.tar", workers))
     return rate(time.perf_counter(), DataLoader(samples, 128, num_workers=workers))
 
 
@@ -64,30 +64,18 @@ def main() -> None:
         Path(folder, "sizes.json").write_text(json.dumps({f"{number:05d}.tar": SHARD for number in range(SHARDS)}))
         with Server(folder) as server:
             server.latency, url, cache = 0.05, f"{server.url}/{{00000..{SHARDS - 1:05d}}}.tar", args.scratch / "cache"
-            local, cold, theirs = np.array(
-                [
-                    [
-                        our_rate(folder, folder, cache, args.workers),
-                        our_rate(url, folder, cache, args.workers),
-                        their_rate(server.url, args.workers),
-                    ]
+            rows = []
+            # With a core to spare, the server and the downloads do not compete with decoding.
+            for workers in sorted({args.workers, max(1, args.workers - 1)}):
+                rates = [
+                    [*(our_rate(at, folder, cache, workers) for at in (folder, url)), their_rate(server.url, workers)]
                     for _ in range(args.rounds)
                 ]
-            ).T
-            rows = [
-                [
-                    name,
-                    f"{np.median(rates):,.0f}",
-                    f"{np.median(rates / local):.0%}",
-                    f"{min(rates / local):.0%} to {max(rates / local):.0%}",
-                ]
-                for name, rates in {
-                    "local": local,
-                    "cold, from the server": cold,
-                    "webdataset, from the server": theirs,
-                }.items()
-            ]
-            workloads.print_table(["an epoch", "images a second", "of local", "range"], rows)
+                local, cold, theirs = np.array(rates).T
+                medians = [f"{np.median(column):,.0f}" for column in (local, cold, theirs)]
+                share = f"{np.median(cold / local):.0%} ({min(cold / local):.0%}–{max(cold / local):.0%})"
+                rows.append([workers, *medians, share])
+            workloads.print_table(["workers", "local", "cold", "webdataset", "cold against local"], rows)
             rows = [volumes(server, url, args.scratch, nodes) for nodes in (1, 2, 8)]
             workloads.print_table(["nodes", "lanes", "downloads, of the dataset", "a second epoch"], rows)
 

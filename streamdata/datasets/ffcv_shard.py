@@ -54,7 +54,7 @@ class FfcvShard:
             makers.append((make, field != "image" and contents.fields[name].kind == Kind.IMAGE))
         return self.key(row), spans, makers
 
-    def unpack(self, key: str, blobs: list[bytes], recipe: Any) -> list[Any]:
+    def unpack(self, key: str, blobs: list[memoryview], recipe: Any) -> list[Any]:
         return [
             decode_image(make(blob)) if is_other_image else make(blob)
             for blob, (make, is_other_image) in zip(blobs, recipe)

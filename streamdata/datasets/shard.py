@@ -35,5 +35,5 @@ class Shard(Protocol):
     def locate(self, row: int, fields: tuple[str, ...]) -> tuple[str, list[Span], Any]:
         """A sample's key, a span for each field, and whatever `unpack` needs. May raise `SampleError`."""
 
-    def unpack(self, key: str, blobs: list[bytes], recipe: Any) -> list[Any]:
+    def unpack(self, key: str, blobs: list[memoryview], recipe: Any) -> list[Any]:
         """The fields' values, with the image still encoded. May raise `SampleError`."""

@@ -20,6 +20,8 @@ LARGEST_SIDE_FILE = 256 << 20
 STATS = "_stats.json"
 CLASS_NAMES, TEMPLATES = "classnames.txt", "zeroshot_classification_templates.txt"
 
+_IN_ANY_DIRECTORY = ("sizes.json", "meta.json", "info.json", "_info.json", "nshards.txt")
+
 
 class SideFiles:
     """The side files in some directories of a folder. With no listing, each is tried by name."""
@@ -30,8 +32,12 @@ class SideFiles:
         self.claims: dict[str, Claim] = {}
         self.promised: dict[str, str] = {}  # Shards that should be there, and the file that says so.
         self.splits: dict[str, list[str]] = defaultdict(list)
-        for directory in sorted(directories):
-            within = directory + "/" if directory else ""
+        # Each is a round trip, so all are asked for at once.
+        withins = [directory + "/" if directory else "" for directory in sorted(directories)]
+        names = [CLASS_NAMES, TEMPLATES, *(within + name for within in withins for name in _IN_ANY_DIRECTORY)]
+        names = [name for name in names if listing is None or name in listing]
+        self._fetched = dict(zip(names, map_over(folder, self._fetch, names)))
+        for within in withins:
             if use_index:
                 self._read_index(within + FILE_NAME)
             self._read_open_clip(within, "sizes.json")
@@ -132,6 +138,9 @@ class SideFiles:
         return document if isinstance(document, dict) else {}
 
     def _text(self, name: str) -> str | None:
+        return self._fetched.pop(name) if name in self._fetched else self._fetch(name)
+
+    def _fetch(self, name: str) -> str | None:
         if self._listing is not None and name not in self._listing:
             return None
         shown, data = self._folder.show(name), bytearray()

@@ -43,5 +43,5 @@ class SkippedShard:
     def locate(self, row: int, fields: tuple[str, ...]) -> NoReturn:
         raise SkippedError("its shard is in skip_shards")
 
-    def unpack(self, key: str, blobs: list[bytes], recipe: Any) -> NoReturn:
+    def unpack(self, key: str, blobs: list[memoryview], recipe: Any) -> NoReturn:
         raise AssertionError("nothing is ever located in a skipped shard")

@@ -68,13 +68,13 @@ class TarShard:
             spans.append((file, offset - BLOCK, BLOCK + size))
         return f"{file.shown}/{stem}", spans, parsers
 
-    def unpack(self, key: str, blobs: list[bytes], recipe: list[Parser]) -> list[Any]:
+    def unpack(self, key: str, blobs: list[memoryview], recipe: list[Parser]) -> list[Any]:
         values = []
         for blob, parse in zip(blobs, recipe):
             # Each member is read with its header, which shows at no cost that the table still holds.
             if declared_size(blob) != len(blob) - BLOCK or not blob[0]:
                 raise self._stale(f"is damaged or has changed: {key} is not where it was")
-            values.append(parse(memoryview(blob)[BLOCK:], key))
+            values.append(parse(blob[BLOCK:], key))
         return values
 
     def table(self) -> Table:

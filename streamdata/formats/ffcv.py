@@ -40,7 +40,7 @@ _CELLS = {
     Kind.TENSOR: np.dtype("<u8"),
 }
 
-Piece = tuple[int, int, Callable[[bytes], Any]]  # Offset, size, and what makes a value of those bytes.
+Piece = tuple[int, int, Callable[[memoryview], Any]]  # Offset, size, and what makes a value of those bytes.
 
 
 def row_type(kinds: list[Kind]) -> "np.dtype[np.void]":
@@ -106,7 +106,7 @@ class FfcvFile:
             return 0, 0, lambda _: cell
         if field.kind == Kind.IMAGE:
             mode, width, height, pointer = cell.item()
-            piece = pointer, int(self._image_sizes[name][sample]), bytes
+            piece = pointer, int(self._image_sizes[name][sample]), memoryview
             if mode == RAW:
                 piece = pointer, 3 * width * height, partial(_array, (height, width, 3), np.uint8)
             if not piece[1]:
@@ -152,12 +152,12 @@ class FfcvFile:
         return ShardError(f"{self._shown} {problem}.\n{remedy}.")
 
 
-def _array(shape: tuple[int, ...], element: Any, data: bytes) -> Any:
+def _array(shape: tuple[int, ...], element: Any, data: memoryview) -> Any:
     return np.ndarray(shape, element, data)
 
 
-def _json(data: bytes) -> Any:
+def _json(data: memoryview) -> Any:
     try:
-        return json.loads(data.rstrip(b"\0"))
+        return json.loads(bytes(data).rstrip(b"\0"))
     except (ValueError, RecursionError) as error:
         raise SampleError(f"its JSON is malformed: {error}") from None

@@ -7,6 +7,11 @@ from zlib import adler32
 
 from streamdata.errors import ShardError
 
+try:
+    from streamdata.formats._walk import walk
+except ImportError:
+    walk = None  # type: ignore[assignment]
+
 BLOCK = 512
 LARGEST_MEMBER = 1 << 30
 LARGEST_HEADER = 1 << 20
@@ -52,6 +57,12 @@ def scan(descriptor: int, shown: str) -> Archive:
     at = buffered_at = padding = 0
     buffer = name = b""
     while at < length or not length:
+        if walk is not None and not notes and not padding:
+            ordinary, at = walk(descriptor, at, length, LARGEST_MEMBER)
+            if ordinary:
+                members += ordinary
+                name = ordinary[-1][0].encode(errors="surrogateescape")
+                continue
         header = buffer[at - buffered_at : at - buffered_at + BLOCK]
         if len(header) < BLOCK:
             buffer, buffered_at = os.pread(descriptor, _READ, at), at
@@ -115,10 +126,10 @@ def scan(descriptor: int, shown: str) -> Archive:
     return Archive(members, length, is_terminated=padding > 0)
 
 
-def declared_size(header: bytes) -> int:
+def declared_size(header: bytes | memoryview) -> int:
     """The size field of a header, or a negative number if it is not one."""
     try:
-        return int(header[124:136].rstrip(b"\0 ") or b"0", 8)
+        return int(bytes(header[124:136]).rstrip(b"\0 ") or b"0", 8)
     except ValueError:
         return int.from_bytes(header[125:136], "big") if header[124] == 0x80 else -1
 

@@ -48,30 +48,42 @@ static void for_unread(Span *spans, Py_ssize_t count, void (*action)(int, Span *
 }
 
 static PyObject *read_all(PyObject *self, PyObject *arguments) {
-    PyObject *requests;
+    PyObject *requests, *memory = NULL, *whole = NULL, *results = NULL;
     if (!PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &requests)) return NULL;
-    Py_ssize_t count = PyTuple_GET_SIZE(requests);
+    Py_ssize_t count = PyTuple_GET_SIZE(requests), total = 0;
     Span *spans = PyMem_Calloc(count + 1, sizeof(Span));
-    PyObject *results = spans ? PyList_New(count) : PyErr_NoMemory();
-    for (Py_ssize_t i = 0; results && i < count; i++) {
-        Span *span = &spans[i];
-        PyObject *path, *data = NULL;
-        if (PyArg_ParseTuple(PyTuple_GET_ITEM(requests, i), "SLn", &path, &span->offset, &span->size) &&
-            (data = PyBytes_FromStringAndSize(NULL, span->size))) {
-            span->path = PyBytes_AS_STRING(path), span->data = PyBytes_AS_STRING(data);
-            PyList_SET_ITEM(results, i, data);
-        } else {
-            Py_CLEAR(results);
+    if (!spans) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < count; total += spans[i++].size) {
+        PyObject *path;
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(requests, i), "SLn", &path, &spans[i].offset, &spans[i].size)) goto done;
+        if (spans[i].size < 0 || spans[i].size > PY_SSIZE_T_MAX - total) {
+            PyErr_SetString(PyExc_ValueError, "a span's size is out of range");
+            goto done;
         }
+        spans[i].path = PyBytes_AS_STRING(path);
     }
-    if (results) {
-        Py_BEGIN_ALLOW_THREADS
-        for_unread(spans, count, start_reading);
-        for_unread(spans, count, finish_reading);
-        Py_END_ALLOW_THREADS
-        for (Py_ssize_t i = 0; i < count; i++)
-            if (spans[i].done < spans[i].size) PyList_SetItem(results, i, Py_NewRef(Py_None));
+    /* One block for all: malloc keeps that for the next batch, where it would give small ones back to
+     * the system, to be faulted in again. */
+    if (!(memory = PyBytes_FromStringAndSize(NULL, total)) || !(whole = PyMemoryView_FromObject(memory))) goto done;
+    for (Py_ssize_t i = 0, at = 0; i < count; at += spans[i++].size) spans[i].data = PyBytes_AS_STRING(memory) + at;
+
+    Py_BEGIN_ALLOW_THREADS
+    for_unread(spans, count, start_reading);
+    for_unread(spans, count, finish_reading);
+    Py_END_ALLOW_THREADS
+
+    results = PyList_New(count);
+    for (Py_ssize_t i = 0, at = 0; results && i < count; at += spans[i++].size) {
+        Py_ssize_t size = spans[i].size;
+        PyObject *piece = spans[i].done == size ? PySequence_GetSlice(whole, at, at + size) : Py_NewRef(Py_None);
+        if (piece)
+            PyList_SET_ITEM(results, i, piece);
+        else
+            Py_CLEAR(results);
     }
+done:
+    Py_XDECREF(whole);
+    Py_XDECREF(memory);
     PyMem_Free(spans);
     return results;
 }

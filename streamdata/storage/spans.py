@@ -11,7 +11,7 @@ try:
     from streamdata.storage._pread import read_all
 except ImportError:
 
-    def read_all(spans: tuple[tuple[bytes, int, int], ...], /) -> list[bytes | None]:
+    def read_all(spans: tuple[tuple[bytes, int, int], ...], /) -> list[memoryview | None]:
         return [None] * len(spans)
 
 
@@ -21,7 +21,7 @@ Span = tuple[StoredFile, int, int]  # File, offset and size.
 _LARGEST_GAP = 64 << 10
 
 
-def read_spans(spans: Sequence[Span], *, by_range: set[StoredFile]) -> list[bytes]:
+def read_spans(spans: Sequence[Span], *, by_range: set[StoredFile]) -> list[memoryview]:
     """Files in `by_range` are remote, and are not downloaded whole for this."""
     blobs = read_all(tuple([(file.path, offset, size) for file, offset, size in spans]))
     unread: dict[StoredFile, list[int]] = defaultdict(list)
@@ -31,10 +31,10 @@ def read_spans(spans: Sequence[Span], *, by_range: set[StoredFile]) -> list[byte
     for file, places in unread.items():
         places.sort(key=lambda at: spans[at][1])
         ranged = file in by_range and not file.cache_entry.path.exists()
-        for at, blob in zip(places, (_request if ranged else _read)(file, [spans[at][1:] for at in places])):
-            if len(blob) < spans[at][2]:
+        for at, data in zip(places, (_request if ranged else _read)(file, [spans[at][1:] for at in places])):
+            if len(data) < spans[at][2]:
                 raise ShardError.of(file.shown, "is cut off: it is shorter than when it was indexed")
-            blobs[at] = blob
+            blobs[at] = memoryview(data)
     return blobs  # type: ignore[return-value]
 
 

@@ -7,6 +7,7 @@ import random
 import tarfile
 import tempfile
 from collections import Counter
+from unittest import mock
 
 from streamdata import DataError
 from streamdata.datasets.table import Table, encode_table
@@ -30,13 +31,21 @@ NASTY = [
 ]
 
 
+def timed(name):
+    """As webdataset writes: with a PAX header for the fraction of a second."""
+    info = tarfile.TarInfo(name)
+    info.mtime = 1.5
+    return info
+
+
 def sound_tar(rng):
     def name():
-        stem = rng.choice(["a", "b.c", "d/e", "é" * rng.randrange(1, 90), "f" * rng.randrange(90, 160)])
+        stem = rng.choice(["a", "b.c", "d/e", "./g", "é" * rng.randrange(1, 90), "f" * rng.randrange(90, 160)])
         return stem + rng.choice([".jpg", ".txt", ".seg.png", ""])
 
     members = [(name(), rng.randbytes(rng.choice([0, 1, 511, 512, 513]))) for _ in range(rng.randrange(6))]
     members += [link(name(), name(), rng.choice([tarfile.SYMTYPE, tarfile.LNKTYPE])) for _ in range(rng.randrange(3))]
+    members += [(timed(name()), b"x")] * rng.randrange(3)
     rng.shuffle(members)
     return tar_bytes(members, rng.choice([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]))
 
@@ -60,19 +69,27 @@ def run(seed, rounds):
     rng, outcomes = random.Random(seed), Counter()
     with tempfile.TemporaryFile() as file:
 
+        def outcome():
+            try:
+                return tar.scan(file.fileno(), "fuzz.tar")
+            except DataError as error:
+                return str(error)
+
         def scan(data):
+            """The members, or None if it is refused. The C walker must make no difference to either."""
             os.ftruncate(file.fileno(), 0), os.pwrite(file.fileno(), data, 0)
-            return tar.scan(file.fileno(), "fuzz.tar").members
+            with mock.patch.object(tar, "walk", None):
+                in_python = outcome()
+            assert tar.walk and outcome() == in_python
+            return getattr(in_python, "members", None)
 
         for _ in range(rounds):
             sound = sound_tar(rng)
             theirs = tarfile.TarFile(fileobj=io.BytesIO(sound)).getmembers()
             for ours, member in zip(scan(sound), theirs, strict=True):
-                assert ours[0] == member.name
+                assert ours[0] == member.name.removeprefix("./")
                 assert not member.isfile() or ours[1:] == (member.offset_data, member.size)
-            try:
-                members = scan(data := mutated(rng, sound))
-            except DataError:
+            if (members := scan(data := mutated(rng, sound))) is None:
                 outcomes["refused"] += 1
                 continue
             assert all(size >= 0 and offset + size <= len(data) for _, offset, size in members)
