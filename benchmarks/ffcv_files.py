@@ -16,6 +16,13 @@ SAMPLES, EXPORTED = 20_000, 2000
 FILES = {"jpg": {"write_mode": "jpg", "max_resolution": 500}, "raw": {"write_mode": "raw", "max_resolution": 256}}
 
 
+def under_lightning(mode: str, job: Job, rounds: int) -> list[object]:
+    """A race of its own, and a longer one: the difference is smaller than the noise of a round."""
+    contenders = {"Lightning": Contender("under_lightning", job), "bare": Contender("ours", job)}
+    inside, bare = race(contenders, 4 * rounds).values()
+    return [f"`{mode}` under Lightning, against the bare loop", inside, bare, f"{inside.over(bare):.2f}×"]
+
+
 def main() -> None:
     with workloads.setting(__doc__) as args:
         if not (PEERS / "ffcv").is_dir():
@@ -38,8 +45,6 @@ def main() -> None:
                 f"`{mode}`, float16, against FFCV": ("ours", "FFCV"),
                 f"`{mode}`, uint8, against FFCV": ("ours, uint8", "FFCV, uint8"),
             }
-            contenders["Lightning"] = Contender("under_lightning", half)
-            pairs[f"`{mode}` under Lightning, against the bare loop"] = ("Lightning", "ours")
             if mode == "jpg":
                 contenders["two"] = Contender("ours", replace(half, options={**half.options, "sizes": [224, 96]}))
                 pairs["`jpg`, the view of 224 alone against views of 224 and 96"] = ("ours", "two")
@@ -50,6 +55,8 @@ def main() -> None:
             rows += [
                 [name, results[a], results[b], f"{results[a].over(results[b]):.2f}×"] for name, (a, b) in pairs.items()
             ]
+
+            rows.append(under_lightning(mode, half, args.rounds))
 
             seconds = []
             for _ in range(args.rounds):
