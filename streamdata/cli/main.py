@@ -1,5 +1,6 @@
 """Running a command, and turning whatever goes wrong into one line and an exit code."""
 
+import io
 import json
 import logging
 import os
@@ -16,6 +17,8 @@ FAULTY_DATA, MISTAKE, INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = make_parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():

@@ -18,6 +18,7 @@ VERSION = 1
 LARGEST_FILE = 4 << 20
 
 _BUILT_IN = Path(__file__).with_name("datasets.yaml")  # In a checkout, a link to configs/datasets.yaml.
+_SPACING = re.compile(r"(?m)(?:^|(?<=:))[ \t\xa0]+|(?<![ \t])[ \t]+(?=\r?$)")
 _EXAMPLE = "my_data: {root: my/folder}"
 _MIX_EXAMPLE = "mix: {weights: {cc3m: 0.7, coco: 0.3}}, the same with repeats, or a list of names"
 
@@ -106,10 +107,8 @@ def _add(entries: dict[str, Entry], data: bytes, shown: str) -> None:
 
 
 def _parse(data: bytes, shown: str) -> dict[Any, Any]:
-    # YAML forbids tabs as indentation, but editors insert them.
-    text = re.sub(
-        r"(?m)^[ \t\xa0]+|[ \t]+(?=\r?$)", lambda run: " " * len(run[0].expandtabs(2)), decode_text(data, shown)
-    )
+    # Editors insert tabs, and text copied from a page has no-break spaces. YAML takes neither for a space.
+    text = _SPACING.sub(lambda run: " " * len(run[0].expandtabs(2)), decode_text(data, shown))
     try:
         document = yaml.load(text, _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:

@@ -5,7 +5,9 @@ ignores Range, cannot go on from a broken body, and does not say which version a
 """
 
 import html
+import logging
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -16,11 +18,23 @@ import requests
 from streamdata.errors import suggest
 from streamdata.storage.folder import CHUNK, Listing, Stamp, is_hidden
 from streamdata.storage.transport import ObjectChanged, UnconfirmedEnd, timeout
-from streamdata.storage.urls import split_tail
+from streamdata.storage.urls import redact, split_tail
 
 _OPTIONS = ("auth", "cert", "cookies", "headers", "proxies", "verify")
 _LINK = re.compile(r"""href\s*=\s*["']([^"'?#]+)["']""", re.IGNORECASE)
 _DEEPEST = 8
+
+_thread = threading.local()
+
+
+def _redact_our_requests(record: logging.LogRecord) -> bool:
+    """At DEBUG level, urllib3 logs each URL with its signature."""
+    if getattr(_thread, "is_requesting", False):
+        record.msg, record.args = redact(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("urllib3.connectionpool").addFilter(_redact_our_requests)
 
 
 class HttpTransport:
@@ -89,10 +103,16 @@ class HttpTransport:
             headers["Range"] = f"bytes={span}"
         options = {**self._options, "headers": headers, "stream": True, "timeout": timeout()}
         # A connection for each request: nothing is shared with a forked worker, or left open.
-        with requests.Session() as session, session.request(method, url, **options) as response:
-            if response.status_code not in tolerate:
-                response.raise_for_status()
-            yield response
+        with requests.Session() as session:
+            _thread.is_requesting = True
+            try:
+                response = session.request(method, url, **options)
+            finally:
+                _thread.is_requesting = False
+            with response:
+                if response.status_code not in tolerate:
+                    response.raise_for_status()
+                yield response
 
 
 def _stamp_of(response: requests.Response) -> Stamp:

@@ -50,6 +50,11 @@ def test_list_shows_what_is_present_under_a_root(run, tmp_path):
     assert "828,816" in run("list").out
 
 
+def test_a_name_outside_the_locales_encoding_is_still_shown(tmp_path):
+    command = [sys.executable, "-m", "streamdata", "list", "--registry", write(tmp_path / "r.yaml", "café: {root: x}")]
+    assert b"caf\\xe9" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+
 def test_info(run, shards):
     facts = run("info", shards, "--json").facts
     assert (facts["shards"], facts["samples"], facts["fields"]) == (5, 62, [".cls", ".jpg", ".txt"])

@@ -51,8 +51,9 @@ def test_another_length_is_one_warning_and_the_real_count_rules(root):
         REGISTRY.encode(),
         REGISTRY.replace("\n", "  \r\n\r\n").encode("utf-8-sig"),
         REGISTRY.replace("\n  ", "\n\t").encode("utf-16"),
+        REGISTRY.replace(": ", ":\xa0").encode(),
     ],
-    ids=["plain", "windows", "tabs-and-utf16"],
+    ids=["plain", "windows", "tabs-and-utf16", "pasted"],
 )
 def test_a_users_file_adds_overrides_and_mixes(root, monkeypatch, saved):
     monkeypatch.setenv("STREAMDATA_REGISTRY", str(write(root / "mine.yaml", saved)))

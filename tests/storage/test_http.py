@@ -79,7 +79,7 @@ def test_a_changed_object_is_fetched_again_and_one_that_changes_in_use_is_an_err
 
 def test_a_signature_and_a_password_appear_nowhere(server, folder, tmp_path, caplog, capsys):
     server.token = "hunter2signature"
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.DEBUG)
     base = server.url.replace("://", "://me:hunter2password@")
     source = f"{base}/data/{{00000..00001}}.tar?token={server.token}"
     server.fail_at_random(0.3)

@@ -13,13 +13,14 @@ from itertools import islice
 
 import pytest
 
-from streamdata import Cache, DataError, DataWarning, Loader, Order, open_dataset, write_ffcv_dataset
+from streamdata import Cache, DataError, DataWarning, Loader, Order, mix, open_dataset, write_ffcv_dataset
 from streamdata.cli.main import main
 from streamdata.pipes import SHARDING_PRIORITIES
 from streamdata.storage.cache import CacheFull, Entry
 from tests.support.ranks import labels, loaders
 from tests.support.readers import chain
 from tests.support.resources import in_use, wait_until
+from tests.support.shards import write_shards
 
 LANES = Order(lanes=4, window=12)
 
@@ -68,6 +69,18 @@ def test_a_run_resumed_on_other_nodes_fetches_no_finished_window(server, url, tm
     assert labels(second) == expected[104:]
     assert set(server.downloads()) == {f"data/{label // 12:05d}.tar" for label in expected[104:]}
     assert len(server.downloads()) == 8
+
+
+def test_a_mix_of_a_remote_subset_and_local_data_is_what_it_is_locally(server, url, folder, tmp_path):
+    other = open_dataset(write_shards(tmp_path / "other", [9, 9], first=500))
+
+    def run(source):
+        blend = mix([open_dataset(source).select(range(95, -1, -1)), other], repeats=[1.5, 2])
+        ranks = loaders(blend, 6, 1, shuffle=LANES, num_workers=2)
+        return labels(ranks) + labels(ranks)
+
+    assert run(url) == run(folder)
+    assert set(server.downloads()) == {f"data/{number:05d}.tar" for number in range(8)}
 
 
 def test_evaluation_reads_byte_ranges_where_offsets_are_stored(server, url, folder, size, tmp_path):
