@@ -18,23 +18,25 @@ from tests.support.server import Server
 SHARDS, SHARD = 130, 400
 
 
-def rate(start: float, batches: Iterable[tuple]) -> float:
-    return sum(len(batch[0]) for batch in batches) / (time.perf_counter() - start)
+def timed(start: float, batches: Iterable[tuple]) -> tuple[float, float]:
+    """Images a second, and the seconds to the first batch."""
+    sizes, seconds = zip(*((len(batch[0]), time.perf_counter() - start) for batch in batches))
+    return sum(sizes) / seconds[-1], seconds[0]
 
 
-def our_rate(source: str, folder: str, cache: Path, workers: int) -> float:
+def ours(source: str, folder: str, cache: Path, workers: int) -> tuple[float, float]:
     """From opening the dataset to the end of its first epoch, with an empty cache."""
     shutil.rmtree(cache, ignore_errors=True)
     warm_page_cache(folder)
     start, data = time.perf_counter(), open_dataset(source)
     options = {"image_transform": build_preprocess(224), "shuffle": Order("quasi_random"), "num_workers": workers}
-    return rate(start, Loader(data, 128, **options))
+    return timed(start, Loader(data, 128, **options))
 
 
-def their_rate(url: str, workers: int) -> float:
+def theirs(url: str, workers: int) -> tuple[float, float]:
     """On a few of the shards: it keeps nothing, so its speed does not depend on the length."""
     samples = wds.pipeline(Job(f"{url}/{{00000..00007}}.tar", workers))
-    return rate(time.perf_counter(), DataLoader(samples, 128, num_workers=workers))
+    return timed(time.perf_counter(), DataLoader(samples, 128, num_workers=workers))
 
 
 def volumes(server: Server, url: str, scratch: Path, nodes: int) -> list[object]:
@@ -67,12 +69,12 @@ def main() -> None:
             rows = []
             # With a core to spare, the server and the downloads do not compete with decoding.
             for workers in sorted({args.workers, max(1, args.workers - 1)}):
-                rates = [
-                    [*(our_rate(at, folder, cache, workers) for at in (folder, url)), their_rate(server.url, workers)]
+                runs = [
+                    [*(ours(at, folder, cache, workers) for at in (folder, url)), theirs(server.url, workers)]
                     for _ in range(args.rounds)
                 ]
-                local, cold, theirs = np.array(rates).T
-                medians = [f"{np.median(column):,.0f}" for column in (local, cold, theirs)]
+                (local, cold, _), _ = np.array(runs).T
+                medians = [f"{rate:,.0f}; {first:.1f} s" for rate, first in np.median(runs, axis=0)]
                 share = f"{np.median(cold / local):.0%} ({min(cold / local):.0%}–{max(cold / local):.0%})"
                 rows.append([workers, *medians, share])
             workloads.print_table(["workers", "local", "cold", "webdataset", "cold against local"], rows)

@@ -14,7 +14,7 @@ from streamdata.order.steps import Steps
 from streamdata.storage import cancellation
 from streamdata.storage.cache import CacheFull
 
-_AT_ONCE = 16
+_AT_ONCE = 32  # What the default window keeps in play, so that the first batch waits for one wave of requests.
 _MOST_HELD = 256  # Each takes a file descriptor. Beyond these, being recently used has to protect a shard.
 
 
