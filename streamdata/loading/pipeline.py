@@ -26,7 +26,7 @@ from streamdata.order.plan import Plan
 from streamdata.order.steps import Steps
 from streamdata.storage import cancellation
 
-# The tuned path holds the GIL for 3 to 4% of a worker's time: this many leave the trainer about half.
+# The tuned path holds the GIL for up to 5% of a worker's time, so more threads than this would queue for it.
 MOST_THREADS = 16
 _MOST_THREADS_THROUGH_PILLOW = 4
 
