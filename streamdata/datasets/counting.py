@@ -8,6 +8,7 @@ from streamdata.datasets import index
 from streamdata.datasets.table import Table
 from streamdata.datasets.tar_shard import TarShard, strays_warning, unterminated_warning
 from streamdata.errors import warn
+from streamdata.storage import cancellation
 from streamdata.storage.folder import Folder, LocalFolder
 from streamdata.storage.sizes import show_size
 
@@ -50,10 +51,12 @@ def map_over(folder: Folder, function: Callable[[T], R], items: Sequence[T]) -> 
     """Threads hide a network's latency. On a local disk they would only fight for the GIL."""
     if len(items) < 2 or (isinstance(folder, LocalFolder) and not folder.is_on_network()):
         return [function(item) for item in items]
-    pool = ThreadPoolExecutor(_ROUND_TRIPS_AT_ONCE, "streamdata-open")
+    stopped = cancellation.new_signal()
+    pool = ThreadPoolExecutor(_ROUND_TRIPS_AT_ONCE, "streamdata-open", cancellation.watch, (stopped,))
     try:
         return list(pool.map(function, items))
     finally:
+        stopped.set()
         pool.shutdown(cancel_futures=True)
 
 

@@ -41,6 +41,11 @@ class Pipe(IterDataPipe[Any]):
     def batch(self, batch_size: int, drop_last: bool = False, wrapper_class: Any = DataChunk) -> "Batcher":
         return Batcher(self, batch_size, drop_last, wrapper_class)
 
+    def open_files(self, mode: str = "r", encoding: str | None = None, length: int = -1) -> "Pipe":
+        from streamdata.pipes.files import FileOpener
+
+        return FileOpener(self, mode, encoding, length)
+
     def load_from_tar(self, mode: str = "r:*", length: int = -1) -> "Pipe":
         """(path, stream) for each member of each tar. Compression is found from the bytes, whatever `mode`."""
         from streamdata.pipes.files import TarMembers

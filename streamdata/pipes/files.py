@@ -4,7 +4,9 @@ import io
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any
 
 from streamdata.datasets.catalog import PathLike
@@ -14,9 +16,10 @@ from streamdata.errors import NotFoundError
 from streamdata.formats import tar
 from streamdata.order.hashing import Purpose, hash_words
 from streamdata.order.permutation import permute
-from streamdata.pipes.chain import Pipe
+from streamdata.pipes.adoption import adopt
+from streamdata.pipes.chain import Pipe, ShardingFilter, Shuffler
 from streamdata.pipes.request import Request
-from streamdata.storage.cache import Cache
+from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.stored_file import StoredFile
 from streamdata.storage.urls import split_locations
 
@@ -39,18 +42,23 @@ class ListedPath(str):
         return self.found.file(self.name, self.cache)
 
 
-def listed(path: PathLike) -> ListedPath:
+def expanded(path: PathLike) -> list[ListedPath]:
+    """A folder, glob or range stands for all its shards."""
     if isinstance(path, ListedPath):
-        return path
+        return [path]
     found = survey(parse_location(os.fspath(path), {}), None)
-    return ListedPath.of(found, found.names[0], Cache())
+    return [ListedPath.of(found, name, Cache()) for name in found.names]
+
+
+def listed(paths: Iterable[PathLike]) -> Iterator[ListedPath]:
+    return chain.from_iterable(map(expanded, paths))
 
 
 class Listed(Pipe):
     """The start of a chain: a list of paths."""
 
-    def __init__(self, paths: Iterable[PathLike]) -> None:
-        self._paths = tuple(map(listed, paths))
+    def __init__(self, paths: PathLike | Iterable[PathLike]) -> None:
+        self._paths = tuple(listed([paths] if isinstance(paths, str | os.PathLike) else paths))
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -68,8 +76,8 @@ class Listed(Pipe):
 class FileLister(Listed):
     """The files under each root whose names match a mask, in any letter case, and in natural order.
 
-    A root is a folder, file, glob, brace range or URL. The keyword-only options, past torch's own,
-    are those of `open_dataset`.
+    A root is a folder, file, glob, brace range or URL. `non_deterministic` and `length` are torch's,
+    and have no effect. The options after them are those of `open_dataset`.
     """
 
     def __init__(
@@ -79,6 +87,8 @@ class FileLister(Listed):
         *,
         recursive: bool = False,
         abspath: bool = False,
+        non_deterministic: bool = False,
+        length: int = -1,
         split: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         cache: Cache | None = None,
@@ -97,32 +107,49 @@ class FileLister(Listed):
                 names = [name for name in found.names if not location.patterns or keep(posixpath.basename(name))]
                 if not names:
                     raise NotFoundError(f"Nothing in {found.folder.show()} matches {masks!r}.\nCheck the masks.")
-                paths += [ListedPath.of(found, name, cache or Cache(), absolute=abspath) for name in names]
+                paths += [ListedPath.of(found, name, cache_or_default(cache), absolute=abspath) for name in names]
         super().__init__(paths)
 
 
 class FileOpener(Pipe):
     """(path, stream) for each path. When `load_from_tar` follows, no file is opened here."""
 
-    def __init__(self, datapipe: Iterable[PathLike], mode: str = "r", encoding: str | None = None) -> None:
+    def __init__(
+        self, datapipe: Iterable[PathLike], mode: str = "r", encoding: str | None = None, length: int = -1
+    ) -> None:
         if mode not in ("b", "t", "r", "rb", "rt"):
             raise ValueError(f"mode is 'b' for bytes or 'r' for text, not {mode!r}.")
-        self.datapipe = datapipe if isinstance(datapipe, Pipe) else Listed(datapipe)
+        self.datapipe = adopt(datapipe, Listed)
         self._is_binary, self._encoding = "b" in mode, encoding
 
+    def _items(self, request: Request) -> Iterator[Any]:
+        return self.datapipe._items(request) if request.is_for_paths else super()._items(request)
+
     def _process(self, items: Iterable[Any]) -> Iterator[Any]:
-        for path in map(listed, items):
+        for path in listed(items):
             with path.file().open() as local:
                 stream = open(os.dup(local.fileno()), "rb")  # noqa: SIM115 (the caller's to close)
             stream.seek(0)
             yield str(path), stream if self._is_binary else io.TextIOWrapper(stream, self._encoding)
 
 
+class _Unopened(Pipe):
+    """The paths of a `FileOpener`'s files, through any shuffling and sharding that follows it."""
+
+    def __init__(self, files: Pipe) -> None:
+        self.datapipe = files
+        while isinstance(files, Shuffler | ShardingFilter):
+            files = files.datapipe
+        if not isinstance(files, FileOpener):
+            raise TypeError("load_from_tar must follow FileOpener. Map or filter the paths before that.")
+
+    def _items(self, request: Request) -> Iterator[Any]:
+        return self.datapipe._items(replace(request, is_for_paths=True))
+
+
 class TarMembers(Pipe):
-    def __init__(self, opener: Pipe, length: int) -> None:
-        if not isinstance(opener, FileOpener):
-            raise TypeError("load_from_tar must follow FileOpener. Shuffle, filter or shard the paths before that.")
-        self.datapipe, self._length = opener.datapipe, length
+    def __init__(self, files: Pipe, length: int) -> None:
+        self.datapipe, self._length = _Unopened(files), length
 
     def __len__(self) -> int:
         if self._length < 0:
@@ -130,7 +157,7 @@ class TarMembers(Pipe):
         return self._length
 
     def _process(self, items: Iterable[Any]) -> Iterator[Any]:
-        for path in map(listed, items):
+        for path in listed(items):
             with path.file().open() as local:
                 for name, offset, size in tar.scan(local.fileno(), path).members:
                     if offset not in tar.UNREADABLE:

@@ -34,6 +34,7 @@ class Request:
     ranks: int = 1  # Among how many ranks the stream's positions are dealt out.
     is_share: bool = False  # Whether other ranks or workers take the rest.
     is_fixed: bool = False  # Whether the order, too, must be the same for all who make this request.
+    is_for_paths: bool = False  # Whether `FileOpener` is to leave the files unopened.
 
     def chunks(self) -> Iterator[Ints]:
         for start in range(0, self.count, _AT_ONCE):

@@ -84,6 +84,11 @@ class WebDataset(Samples):
         self._shards: dict[str, Shard] = {}
         super().__init__(self._blend_for(is_fixed=True))  # Indexes once, here, and not in each worker.
 
+    def __len__(self) -> int:
+        if any(isinstance(step, Filter) for step in self._steps):
+            raise TypeError("With a filter on the members, the samples have no length. Filter the paths to keep one.")
+        return self._count()
+
     def _count(self) -> int:
         return len(self._blend_for(is_fixed=True))
 
@@ -92,7 +97,7 @@ class WebDataset(Samples):
         return filter(None, map(self._through_steps, items)) if self._steps else items
 
     def _blend_for(self, *, is_fixed: bool) -> Blend:
-        paths = list(map(listed, self.datapipe._items(Request(self.datapipe._count(), is_fixed=is_fixed))))
+        paths = list(listed(self.datapipe._items(Request(self.datapipe._count(), is_fixed=is_fixed))))
         self._open([path for path in dict.fromkeys(paths) if path not in self._shards])
         return Blend([Source([self._shards[path] for path in paths])])
 

@@ -34,6 +34,12 @@ class Cache:
         return f"Cache(dir={str(self.dir)!r}, limit={self.limit})"
 
 
+def cache_or_default(cache: Cache | None) -> Cache:
+    if not (cache is None or isinstance(cache, Cache)):
+        raise TypeError(f"cache takes a Cache, such as Cache({str(cache)!r}), not a {type(cache).__name__}.")
+    return cache or Cache()
+
+
 class CacheFull(Exception):
     """Everything in the cache is in use."""
 

@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from streamdata.errors import StorageError
 from streamdata.storage import cancellation
+from streamdata.storage.urls import is_url_as_path, redact
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -55,12 +56,14 @@ def write_whole(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 @contextmanager
 def write_output(path: Path) -> Iterator[BinaryIO]:
     """`write_whole` for a file that the user named, with errors to match."""
+    if is_url_as_path(str(path)):
+        raise ValueError(f"Cannot write to a URL, {redact(str(path))}.\nWrite to a local file, and upload that.")
     if path.is_dir():
         raise StorageError(f"Cannot write {path}: it is a folder.\nGive the name of a file.")
     started = False
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with write_whole(path) as file:
+        with write_whole(path.resolve()) as file:  # Through a link, as to a scratch disk.
             started = True
             yield file
     except OSError as error:

@@ -11,17 +11,18 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urljoin
+from urllib.parse import quote, unquote, urljoin
 
 import requests
 
-from streamdata.errors import suggest
+from streamdata.errors import StorageError, suggest
 from streamdata.storage.folder import CHUNK, Listing, Stamp, is_hidden
 from streamdata.storage.transport import ObjectChanged, UnconfirmedEnd, timeout
 from streamdata.storage.urls import redact, split_tail
 
 _OPTIONS = ("auth", "cert", "cookies", "headers", "proxies", "verify")
 _LINK = re.compile(r"""href\s*=\s*["']([^"'?#]+)["']""", re.IGNORECASE)
+_MISREAD = re.compile(r"[?#]|%(?=[0-9a-fA-F]{2})")
 _DEEPEST = 8
 
 _thread = threading.local()
@@ -40,27 +41,38 @@ logging.getLogger("urllib3.connectionpool").addFilter(_redact_our_requests)
 class HttpTransport:
     def __init__(self, options: Mapping[str, Any]) -> None:
         for name in options.keys() - set(_OPTIONS):
-            raise ValueError(f"HTTP has no storage option {name!r}. {suggest(name, _OPTIONS)}")
+            raise ValueError(
+                f"HTTP has no storage option {name!r}. {suggest(name, _OPTIONS)}\n"
+                "Open data from different back ends one by one, and mix it."
+            )
         self._options = dict(options)
 
     def list(self, url: str, depth: int | None) -> Listing | None:
         """Follows the links of an index page, as web servers make them for folders."""
         head, query = split_tail(url)
-        folder = head.rstrip("/") + "/"
+        return self._list(head.rstrip("/") + "/", query, _DEEPEST if depth is None else depth) or None
+
+    def _list(self, folder: str, query: str, levels: int) -> Listing | None:
         with self._request("GET", folder + query, tolerate=(400, 403, 404, 405)) as response:
             if not (response.ok and "html" in response.headers.get("Content-Type", "")):
                 return None
-            links = {urljoin(folder, html.unescape(link)) for link in _LINK.findall(response.text)}
+            links = {unquote(urljoin(folder, html.unescape(link))) for link in _LINK.findall(response.text)}
         listing: Listing = {}
-        levels = _DEEPEST if depth is None else depth
-        for name in (link.removeprefix(folder) for link in links if link.startswith(folder)):
+        for name in (link.removeprefix(unquote(folder)) for link in links if link.startswith(unquote(folder))):
             if not name or is_hidden(name):
                 continue
+            # Names are as on the server's disk, so that side files know them, but for what a URL would misread.
+            name = _MISREAD.sub(lambda found: quote(found[0]), name)
             if not name.endswith("/"):
                 listing[name] = None
             elif levels > 1:
-                listing.update({name + inner: None for inner in self.list(folder + name + query, levels - 1) or ()})
-        return listing or None
+                if (inner := self._list(folder + name, query, levels - 1)) is None:
+                    raise StorageError(
+                        f"{redact(folder + name)} cannot be listed, though the folder above links to it.\n"
+                        "Allow that on the server, or name the shards by a range."
+                    )
+                listing.update(dict.fromkeys(name + one for one in inner))
+        return listing
 
     def stamp(self, url: str) -> Stamp:
         # A URL that is signed for GET refuses HEAD.

@@ -12,6 +12,7 @@ from streamdata.storage.transport import ObjectChanged
 from streamdata.storage.urls import redact
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.05, 20.0
+_BOTOCORE_MISTAKES = ("ProfileNotFound", "ConfigNotFound", "ConfigParseError", "NoRegionError")
 
 _log = logging.getLogger("streamdata")
 _jitter = random.SystemRandom()  # Leaves the user's generator alone, and differs between ranks.
@@ -41,7 +42,8 @@ class Retries:
         if status in (401, 403):
             remedy = "Check the credentials in storage_options or the environment, or the URL's signature."
             raise AccessDenied(f"Access to {shown} is denied ({status}): {cause}\n{remedy}")
-        if isinstance(error, ValueError | TypeError) or (400 <= status < 500 and status not in (408, 429)):
+        is_mistake = isinstance(error, ValueError | TypeError) or type(error).__name__ in _BOTOCORE_MISTAKES
+        if is_mistake or (400 <= status < 500 and status not in (408, 429)):
             raise StorageError(f"Cannot read {shown}: {cause}\nCheck the URL and storage_options.")
         self.failures += 1
         if self.failures >= self._attempts:

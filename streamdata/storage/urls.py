@@ -16,6 +16,11 @@ def is_url(location: str) -> bool:
     return bool(_URL.match(location))
 
 
+def is_url_as_path(text: str) -> bool:
+    """`pathlib` drops one of a URL's two slashes."""
+    return bool(re.match(r"\w{2,}:/[^/]", text))
+
+
 def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 

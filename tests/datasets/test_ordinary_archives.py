@@ -195,3 +195,9 @@ def test_a_header_a_bomb_or_a_range_past_the_limit_is_refused(tmp_path, monkeypa
         open_dataset(write(tmp_path / "bomb.tar.bz2", bz2.compress(tar_bytes([("a.jpg", bytes(20 << 20))]))))
     with pytest.raises(DataError, match="1,000,000,000,000 names"):
         open_dataset(f"{tmp_path}/{{0..999999}}/{{0..999999}}.tar")
+
+
+def test_a_link_to_a_folder_that_is_gone_gets_a_warning(read, shards):
+    (shards / "more").symlink_to("/not/mounted")
+    with pytest.warns(DataWarning, match="more is a link to nothing"):
+        assert len(read(shards)) == 62

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import signal
 import sys
+import threading
 import traceback
 from itertools import count
 from pathlib import Path
@@ -12,6 +14,7 @@ import pytest
 
 from streamdata import DataError, DataWarning, Loader, Order, build_dataloader, open_dataset, write_ffcv_dataset
 from streamdata.cli.main import main
+from streamdata.storage import retry
 from streamdata.storage.urls import redact, split_locations
 from tests.support.ranks import AUGMENT, global_batches, labels, loaders
 from tests.support.server import FAULTS
@@ -159,3 +162,46 @@ def test_redaction_keeps_what_names_the_object():
         redact("at ftp://me:pw@host/a.tar and az://c/b.tar?sig=1&x=2 failed")
         == "at ftp://host/a.tar and az://c/b.tar failed"
     )
+
+
+@pytest.mark.parametrize("name", ["lang=en/a b+c.tar", "é#1?.tar", "100%25.tar"])
+@pytest.mark.filterwarnings("ignore:Nothing in .* says how many")
+def test_a_name_that_links_escape_is_one_shard(server, tmp_path, name):
+    write_tar(tmp_path / "www/odd" / name, samples(range(3)))
+    if name.startswith("lang"):
+        main(["index", "--store", str(tmp_path / "www/odd")])
+    assert [sample["label"] for sample in open_dataset(f"{server.url}/odd")] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("status", ["403", "404"])
+def test_a_linked_folder_that_cannot_be_listed_is_an_error(server, status):
+    server.fault = lambda method, name: status if name == "data/" else None
+    with pytest.raises(DataError, match=f"{server.url}/data/ cannot be listed"):
+        open_dataset(server.url + "/")
+
+
+@pytest.mark.filterwarnings("ignore:Nothing in .* says how many")
+def test_an_interrupted_count_does_not_wait_out_its_retries(server, url, folder, monkeypatch):
+    def interrupt_once(method, name):
+        if name.endswith("00001.tar") and next(turns) == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return "503" if method == "GET" and name.endswith(".tar") else None
+
+    monkeypatch.setattr(retry, "_FIRST_WAIT", 1000)
+    monkeypatch.setattr(retry, "_LONGEST_WAIT", 1000)  # Longer than a test may take.
+    (folder / "sizes.json").unlink()
+    turns, server.fault = count(), interrupt_once
+    with pytest.raises(KeyboardInterrupt):
+        open_dataset(url)
+
+
+@pytest.mark.parametrize("mangle", [Path, lambda url: url.removeprefix("http://")])
+def test_a_mangled_url_does_not_show_its_signature(server, mangle):
+    with pytest.raises(DataError) as caught:
+        open_dataset(mangle(f"{server.url}/data/00000.tar?token=hunter2"))
+    assert "00000.tar" in str(caught.value) and "hunter2" not in str(caught.value)
+
+
+def test_a_cache_is_not_given_as_a_path(url):
+    with pytest.raises(TypeError, match=r"Cache\('scratch'\)"):
+        open_dataset(url, cache="scratch")

@@ -92,3 +92,10 @@ def test_a_refusal_fails_at_once_and_a_stall_ends_in_an_error(options, tmp_path,
         server.fault = lambda *_: server.closing.wait(60) and "403"
         with pytest.raises(DataError, match="2 attempts in a row failed"):
             open_dataset("s3://bucket/data", storage_options=options)
+
+
+def test_a_mistyped_profile_is_not_retried(s3_options):
+    with pytest.raises(DataError, match=r"ProfileNotFound.*\nCheck the URL and storage_options"):
+        open_dataset(
+            "s3://bucket/data", storage_options={"endpoint_url": s3_options["endpoint_url"], "profile": "typo"}
+        )
