@@ -43,7 +43,7 @@ def test_a_package_imports_only_from_those_above_it():
 
 
 def test_order_is_arithmetic_only():
-    allowed = {"collections", "dataclasses", "enum", "fractions", "itertools", "numpy", "streamdata", "typing"}
+    allowed = {"collections", "dataclasses", "enum", "fractions", "itertools", "math", "numpy", "streamdata", "typing"}
     used = {name.split(".")[0] for path in SOURCES if path.parent.name == "order" for name in imports_of(path)}
     assert used <= allowed
 

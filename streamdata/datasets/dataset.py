@@ -9,7 +9,7 @@ import numpy as np
 from streamdata.datasets.blend import Blend, Shares
 from streamdata.datasets.keep_list import select_keys
 from streamdata.datasets.source import concatenate, read_rows
-from streamdata.errors import MissingFieldError, SampleError
+from streamdata.errors import MissingFieldError, SampleError, warn
 from streamdata.formats.fields import NAMED_FIELDS
 from streamdata.formats.images import decode_image
 from streamdata.order.hashing import Ints
@@ -50,6 +50,11 @@ class Dataset:
 
     def select(self, indices: Iterable[int]) -> "Dataset":
         """The samples at `indices`, in that order; or where a mask of booleans is true."""
+        for shard in (shard for source in self._blend.sources for shard in source.uncounted):
+            warn(
+                f"Nothing says how many samples {shard.file.shown} held, so the indices after it have moved. "
+                f"To keep them, give its count: skip_shards={{{shard.file.shown!r}: count}}."
+            )
         samples = self._blend.in_dataset_order(self._positions(indices))
         return self._like(Blend([concatenate(self._blend.sources).select(samples)]))
 
@@ -86,6 +91,7 @@ def mix(
     An epoch has `length` samples: by default the sum of the datasets' lengths, times their `repeats`.
     A dataset's samples come again only after all of them have had their turn, across epochs.
     """
+    datasets = [] if isinstance(datasets, Dataset) else list(datasets)
     if not datasets or not all(isinstance(dataset, Dataset) for dataset in datasets):
         raise TypeError("mix takes a list of datasets from open_dataset.")
     shares = Shares(_as_floats(weights), _as_floats(repeats), length)

@@ -1,8 +1,9 @@
 """How a saved state, or another rank, recognises the data: by names, counts, subset and mix."""
 
 import hashlib
-from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from streamdata.datasets.blend import Blend
 from streamdata.datasets.skipped_shard import SkippedShard
@@ -25,19 +26,27 @@ _ASPECTS = {
 
 
 def identify(blend: Blend) -> Identity:
-    return [
-        {
-            "shards": len(source.shards),
-            "names": digest(*(shard.file.name for shard in source.shards)),
-            "samples": int(source.starts[-1]),
-            "counts": _fingerprint(source.counts),
-            "selected": len(source),
-            "subset": None if source.selection is None else _fingerprint(source.selection),
-            "quota": quota,
-            "skipped": {str(at): source.shards[at].count for at in _skipped(source)},
-        }
-        for source, quota in zip(blend.sources, blend.quotas)
-    ]
+    return [_identify(source, quota) for source, quota in zip(blend.sources, blend.quotas)]
+
+
+def _identify(source: Source, quota: int) -> dict[str, Any]:
+    selection, skipped = source.selection, skipped_shards(source)
+    identity = {
+        "shards": len(source.shards),
+        "names": digest(*(shard.file.name for shard in source.shards)),
+        "samples": int(source.starts[-1]),
+        "counts": _fingerprint(source.counts),
+        "selected": len(source),
+        "subset": None if selection is None else _fingerprint(selection),
+        "quota": quota,
+        "skipped": {str(at): shard.count for at, shard in skipped.items()},
+    }
+    if selection is not None and np.all(selection[:-1] < selection[1:]):  # As a keep-list selects.
+        spread = np.diff(np.searchsorted(selection, source.starts))
+        identity["spread"] = _fingerprint(spread)
+        identity["selected_in_skipped"] = {str(at): int(spread[at]) for at in skipped}
+        identity["has_guesses"] = bool(source.unsearched)
+    return identity
 
 
 def differences(there: Identity, here: Identity) -> list[str]:
@@ -46,34 +55,16 @@ def differences(there: Identity, here: Identity) -> list[str]:
     found = []
     for at, (theirs, ours) in enumerate(zip(there, here)):
         where = f"dataset {at} of the mix: " if len(here) > 1 else ""
-        if aspect := next((aspect for aspect in _ASPECTS if theirs[aspect] != ours[aspect]), None):
+        differing = [aspect for aspect in _ASPECTS if theirs[aspect] != ours[aspect]]
+        # Which samples of a lost shard a keep-list took cannot be known, but how many of each shard can.
+        if (theirs.get("has_guesses") or ours.get("has_guesses")) and theirs.get("spread") == ours.get("spread"):
+            differing = [aspect for aspect in differing if aspect != "subset"]
+        for aspect in differing[:1]:
             found.append(where + _ASPECTS[aspect].format(theirs[aspect], ours[aspect]))
     return found
 
 
-def with_skipped_counts(blend: Blend, saved: Identity) -> Blend:
-    """Gives skipped shards the counts that they had when `saved` was taken.
-
-    A destroyed shard cannot be counted, and a new node has no cached index. But the state has the
-    counts of the shards that were skipped already, and the total, which settles one more.
-    """
-    if len(saved) != len(blend.sources) or not any(map(_skipped, blend.sources)):
-        return blend
-    sources = []
-    for source, then in zip(blend.sources, saved):
-        shards, skipped = list(source.shards), _skipped(source)
-        counts = {at: then["skipped"].get(str(at), shard.count) for at, shard in skipped.items()}
-        unexplained = then["samples"] - source.starts[-1] - sum(counts[at] - skipped[at].count for at in counts)
-        if new := [at for at in skipped if str(at) not in then["skipped"]]:
-            doubtful = min(new, key=lambda at: skipped[at].is_counted)
-            counts[doubtful] = max(0, counts[doubtful] + int(unexplained))
-        for at, count in counts.items():
-            shards[at] = replace(skipped[at], count=count, is_counted=True)
-        sources.append(Source(shards, source.selection))
-    return Blend(sources, blend.shares)
-
-
-def _skipped(source: Source) -> dict[int, SkippedShard]:
+def skipped_shards(source: Source) -> dict[int, SkippedShard]:
     return {at: shard for at, shard in enumerate(source.shards) if isinstance(shard, SkippedShard)}
 
 

@@ -1,5 +1,6 @@
 """Finding the samples that a list of keys names."""
 
+import os
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -11,23 +12,27 @@ from streamdata.errors import DataError, warn
 
 def select_keys(sources: Sequence[Source], keys: Iterable[str]) -> list[Source]:
     """A key may be whole, or lack any of its leading folders, down to the bare stem."""
-    if isinstance(keys, str | bytes):
+    if isinstance(keys, str | bytes | os.PathLike):
         raise TypeError("select_keys takes many keys. For a file of them, pass its lines.")
     wanted = {_as_text(key) for key in keys} - {""}
     folders = {key[:end] for key in {key.rpartition("/")[0] + "/" for key in wanted} for end in _after_slashes(key)}
     found: set[str] = set()
     selected = []
     for source in sources:
-        kept = np.zeros(source.starts[-1], bool)
-        for shard, start in zip(source.shards, source.starts.tolist()):
+        kept, unsearched = np.zeros(source.starts[-1], bool), []
+        for number, (shard, start) in enumerate(zip(source.shards, source.starts.tolist())):
             paths = (f"{shard.file.shown}/", f"{shard.file.folder.identify(shard.file.name)}/")
             prefixes = {path[cut:] for path in paths for cut in (0, *_after_slashes(path))} & folders
             stems = list(shard.stems())
+            unsearched += [number] if isinstance(shard, SkippedShard) and not stems else []
             for prefix in ("", *prefixes):
                 rows = [row for row, stem in enumerate(stems) if prefix + stem in wanted]
                 kept[start + np.array(rows, np.int64)] = True
                 found.update(prefix + stems[row] for row in rows)
-        selected.append(source.select(np.flatnonzero(kept if source.selection is None else kept[source.selection])))
+        if source.selection is None:
+            selected.append(Source(source.shards, np.flatnonzero(kept), unsearched))
+        else:
+            selected.append(source.select(np.flatnonzero(kept[source.selection])))
 
     if unmatched := wanted - found:
         problem = f"{len(unmatched):,} of {len(wanted):,} keys match no sample, such as {min(unmatched)!r}."

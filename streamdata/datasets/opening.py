@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from streamdata.datasets import index
@@ -13,13 +14,13 @@ from streamdata.datasets.location import Location
 from streamdata.datasets.registry import Entry
 from streamdata.datasets.shard import Shard
 from streamdata.datasets.side_files import CLASS_NAMES, TEMPLATES, SideFiles
-from streamdata.datasets.skip_list import SkipList
+from streamdata.datasets.skip_list import SkipList, Skips
 from streamdata.datasets.skipped_shard import SkippedShard
 from streamdata.datasets.source import Source
 from streamdata.datasets.survey import Survey, survey
 from streamdata.datasets.tar_shard import TarShard
 from streamdata.errors import ConfigError, warn
-from streamdata.storage.cache import Cache
+from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.folder import LocalFolder
 from streamdata.storage.stored_file import StoredFile
 
@@ -30,7 +31,7 @@ def open_dataset(
     root: PathLike | None = None,
     split: str | None = None,
     registry: PathLike | None = None,
-    skip_shards: Iterable[PathLike] = (),
+    skip_shards: Skips = (),
     storage_options: Mapping[str, Any] | None = None,
     cache: Cache | None = None,
 ) -> Dataset:
@@ -43,11 +44,11 @@ def open_dataset(
         split: Which split to take from a folder that holds several.
         registry: A YAML file of further entries; by default `STREAMDATA_REGISTRY`.
         skip_shards: Damaged or missing shards. They keep their positions, so that saved states
-            still load, and their samples are treated as bad.
+            still load, and their samples are treated as bad. A mapping also gives each one's count.
         storage_options: For the fsspec back end, such as an endpoint or a profile.
         cache: Where this node keeps remote and compressed shards.
     """
-    opener = _Opener(Catalog(root, registry, storage_options), split, SkipList(skip_shards), cache or Cache())
+    opener = _Opener(Catalog(root, registry, storage_options), split, SkipList(skip_shards), cache_or_default(cache))
     dataset = opener.open(source, within=())
     opener.skip_list.check()
     return dataset
@@ -80,11 +81,11 @@ class _Opener:
         return dataset
 
     def _location(self, location: Location, entry: Entry, is_only: bool) -> Dataset:
-        gone = self.skip_list.names_in(location.folder, is_only_folder=is_only)
+        gone = partial(self.skip_list.gone_from, location.folder, is_only_folder=is_only)
         found = survey(location, self._split or entry.split, gone=gone)
         shards: list[Shard] = [
-            self._skipped(found, name)
-            if self.skip_list.skips(found.folder, name)
+            self._skipped(found, name, self.skip_list.count_of(entries))
+            if (entries := self.skip_list.entries_for(found.folder, name))
             else found.shard(name, entry.places, self._cache)
             for name in found.names
         ]
@@ -95,7 +96,10 @@ class _Opener:
             side_files = SideFiles(LocalFolder(os.path.dirname(found.folder.path)), None, (), use_index=False)
         return Dataset(Blend([Source(shards)]), side_files.lines(CLASS_NAMES), side_files.lines(TEMPLATES))
 
-    def _skipped(self, found: Survey, name: str) -> SkippedShard:
+    def _skipped(self, found: Survey, name: str, count: int | None) -> SkippedShard:
         file, stored = StoredFile(found.folder, name, self._cache), found.side_files.stored.get(name)
         known = stored.rows[name] if stored else found.side_files.claims.get(name) or index.last_table(file)
-        return SkippedShard(file, known.samples if known else 0, known is not None, stored)
+        count = known.samples if known and count is None else count
+        if count is None and found.listing is not None and name not in found.listing:
+            warn(f"skip_shards names {file.shown}, of which there is no trace. It is taken for a lost shard.")
+        return SkippedShard(file, count or 0, count is not None, stored)

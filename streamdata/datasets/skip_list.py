@@ -1,42 +1,65 @@
 """Matching `skip_shards` to the shards of a dataset."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
-from streamdata.errors import ConfigError
+from streamdata.errors import ConfigError, whole_number
 from streamdata.storage.folder import Folder
+from streamdata.storage.patterns import expand_braces
 from streamdata.storage.urls import is_url, redact
+
+Skips = Iterable[str | os.PathLike[str]] | Mapping[str, int] | str | os.PathLike[str] | None
 
 
 class SkipList:
     """An entry is a shard's path or URL, or as much of its end as tells it from the others."""
 
-    def __init__(self, entries: Iterable[str | os.PathLike[str]]) -> None:
-        listed = [entries] if isinstance(entries, str | os.PathLike) else entries
-        self._matches: dict[str, set[str]] = {redact(os.fspath(entry)): set() for entry in listed}
+    def __init__(self, skips: Skips) -> None:
+        listed = [skips] if isinstance(skips, str | os.PathLike) else () if skips is None else skips
+        self._counts: dict[str, int | None] = {}
+        for given, count in listed.items() if isinstance(listed, Mapping) else ((one, None) for one in listed):
+            text = redact(os.fspath(given)).removeprefix("file://")
+            for entry in [text] if os.path.lexists(text) else expand_braces(text):
+                self._counts[entry] = None if count is None else whole_number("A count in skip_shards", count)
+        self._matches: dict[str, set[str]] = {entry: set() for entry in self._counts}
 
-    def names_in(self, folder: Folder, *, is_only_folder: bool) -> list[str]:
-        """The names that entries have in a folder, which may no longer list them."""
-        names = []
+    def gone_from(self, folder: Folder, listed: Collection[str], *, is_only_folder: bool) -> list[str]:
+        """The names that the entries which match nothing listed would have in a folder."""
+        names, base = [], folder.identify().rstrip("/") + "/"
         for entry in self._matches:
-            base = folder.identify().rstrip("/") + "/"
-            if (path := entry if is_url(entry) else os.path.abspath(entry)).startswith(base):
+            last = entry.rpartition("/")[2]
+            if any(_is_match(entry, folder, name) for name in listed if name.endswith(last)):
+                continue
+            if (path := _absolute(entry)).startswith(base):
                 names.append(path.removeprefix(base))
             elif is_only_folder and not (is_url(entry) or os.path.isabs(entry)):
-                names.append(entry)
-        return names
+                # The entry may begin with the end of the folder's own path.
+                cuts = [at + 1 for at, character in enumerate(entry) if character == "/"]
+                names.append(entry[max((cut for cut in cuts if base.endswith(f"/{entry[:cut]}")), default=0) :])
+        return list(dict.fromkeys(names))
 
-    def skips(self, folder: Folder, name: str) -> bool:
-        if not self._matches:
-            return False
-        path = folder.identify(name)
-        entries = [entry for entry in self._matches if entry in (path, folder.show(name)) or path.endswith(f"/{entry}")]
+    def entries_for(self, folder: Folder, name: str) -> list[str]:
+        entries = [entry for entry in self._matches if _is_match(entry, folder, name)]
         for entry in entries:
-            self._matches[entry].add(path)
-        return bool(entries)
+            self._matches[entry].add(folder.identify(name))
+        return entries
+
+    def count_of(self, entries: list[str]) -> int | None:
+        return next((count for entry in entries if (count := self._counts[entry]) is not None), None)
 
     def check(self) -> None:
         for entry, paths in self._matches.items():
             if len(paths) != 1:
                 found = " and ".join(sorted(paths)[:2]) or "no shard of this dataset"
                 raise ConfigError(f"{entry} in skip_shards matches {found}.\nGive the path as the error showed it.")
+
+
+def _absolute(entry: str) -> str:
+    return entry if is_url(entry) else os.path.abspath(os.path.expanduser(entry))
+
+
+def _is_match(entry: str, folder: Folder, name: str) -> bool:
+    if entry.rpartition("/")[2] != name.rpartition("/")[2] and "::" not in entry:
+        return False
+    path = folder.identify(name)
+    return path.endswith(f"/{entry}") or path == _absolute(entry) or entry == folder.show(name)

@@ -21,8 +21,9 @@ Record = tuple[str, list[Any] | SampleError]
 
 
 class Source:
-    def __init__(self, shards: Sequence[Shard], selection: Ints | None = None) -> None:
-        self.shards, self.selection = list(shards), selection
+    def __init__(self, shards: Sequence[Shard], selection: Ints | None = None, unsearched: Sequence[int] = ()) -> None:
+        """`unsearched` are the skipped shards in which the keep-list that made `selection` could not look."""
+        self.shards, self.selection, self.unsearched = list(shards), selection, unsearched
         self.counts = np.array([shard.count for shard in shards], np.int64)
         self.is_skipped = np.array([isinstance(shard, SkippedShard) for shard in shards], bool)
         self.starts = np.concatenate([[0], np.cumsum(self.counts)])
@@ -42,6 +43,10 @@ class Source:
     def rows(self, indices: Ints) -> list[tuple[Shard, int]]:
         numbers, rows = self.find(indices)
         return [(self.shards[number], row) for number, row in zip(numbers.tolist(), rows.tolist())]
+
+    @property
+    def uncounted(self) -> list[Shard]:
+        return [shard for shard in self.shards if isinstance(shard, SkippedShard) and not shard.is_counted]
 
     @cached_property
     def layout(self) -> Layout:

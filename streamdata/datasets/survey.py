@@ -18,7 +18,7 @@ from streamdata.storage.folder import Folder, Listing
 from streamdata.storage.patterns import is_glob, matches, natural_key
 from streamdata.storage.retry import AccessDenied
 from streamdata.storage.stored_file import StoredFile
-from streamdata.storage.urls import is_http
+from streamdata.storage.urls import is_http, redact
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Survey:
         shown = self.folder.show(name)
         if not (promiser := self.side_files.promised.get(name)):
             raise ShardError.of(shown, "is missing", "Check the path, download the shard")
-        remedy = "Download it, name the shards that you have by a pattern such as *.tar"
+        remedy = f"Download it, name the shards that you have by the pattern {self.folder.show('*.tar')}"
         raise ShardError.of(shown, f"is missing, though {promiser} lists it", remedy)
 
 
@@ -58,7 +58,7 @@ def survey(
     location: Location,
     split: str | None,
     *,
-    gone: Collection[str] = (),
+    gone: Callable[[Collection[str]], list[str]] | None = None,
     keep: Callable[[str], object] = TAR_NAME.fullmatch,
     all_splits: bool = False,
     use_index: bool = True,
@@ -66,14 +66,14 @@ def survey(
     """Lists a location.
 
     Args:
-        gone: Shards that keep their place in the order, though they may have been removed.
+        gone: Given the names listed, those of removed shards that keep their place in the order.
         keep: Which of a whole folder's files to take.
         all_splits: Whether no `split` means all of them, rather than an error if there are several.
         use_index: Whether a stored index is believed.
     """
     folder, patterns = location.folder, location.patterns
     listing = _list(location)
-    present = [*(listing or ()), *(name for name in gone if name not in (listing or ()))]
+    present = [*(listing or ()), *(gone(listing or ()) if gone else ())]
     names = present if patterns is None else _expand(folder, patterns, present)
     directories = {"", *map(posixpath.dirname, names), *([split] if split else [])}
     side_files = SideFiles(folder, listing, directories, use_index=use_index)
@@ -117,7 +117,7 @@ def _expand(folder: Folder, patterns: list[str], present: list[str]) -> list[str
             pattern += "/**"  # One of `{train,extra}`.
         found = sorted((name for name in present if matches(name, pattern)), key=natural_key)
         if not found:
-            raise NotFoundError(f"Nothing matches {folder.show(pattern)}.\nCheck the pattern and the folder.")
+            raise NotFoundError(f"Nothing matches {redact(folder.show(pattern))}.\nCheck the pattern and the folder.")
         names += list(filter(TAR_NAME.fullmatch, found)) or found
     return names
 

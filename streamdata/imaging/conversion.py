@@ -104,6 +104,8 @@ def _name_of(interpolation: Any) -> str:
 def _filter(step: Any) -> dict[str, str]:
     if (name := _name_of(step.interpolation)) not in ("bicubic", "bilinear"):
         raise _cannot(step, "the kernel resizes with bicubic or bilinear interpolation")
+    if getattr(step, "antialias", True) is False:
+        raise _cannot(step, "the kernel always antialiases")
     return {"interpolation": name}
 
 

@@ -50,7 +50,8 @@ class Format:
         """What the kernel makes of uint8 images, on whichever device they are."""
         if self.dtype == torch.uint8:
             return levels
-        scale, bias = torch.tensor([self.scale, self.bias]).to(levels.device, non_blocking=True)[..., None, None]
+        both = torch.tensor([self.scale, self.bias], dtype=torch.float32, device="cpu")
+        scale, bias = both.to(levels.device, non_blocking=True)[..., None, None]
         return levels.float().mul_(scale).add_(bias).to(self.dtype)
 
 

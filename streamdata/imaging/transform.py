@@ -85,7 +85,7 @@ class ImageTransform:
         view = self._view(None)
         is_random = self.flip or self.augment or isinstance(self.crop, RandomResizedCrop)
         key = np.array([torch.randint(2**62, ()).item() if is_random else 0], np.uint64)
-        memory = torch.empty((1, view.format.image_bytes), dtype=torch.uint8)
+        memory = torch.empty((1, view.format.image_bytes), dtype=torch.uint8, device="cpu")
         render_views([np.asarray(to_rgb(image))], [(view, key, memory.numpy())])
         tensor = view.format.as_images(memory)[0]
         return self.then(tensor) if self.then else tensor

@@ -6,7 +6,8 @@ import pickle
 import signal
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from multiprocessing.context import BaseContext
 
 import torch
@@ -32,6 +33,19 @@ def settle_in() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and shuts us down.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not a handler inherited from the trainer.
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+
+
+@contextmanager
+def errors_fit_to_send() -> Iterator[None]:
+    """An exception that cannot be rebuilt in the parent would pass for a worker's death."""
+    try:
+        yield
+    except Exception as error:
+        try:
+            pickle.loads(pickle.dumps(error))
+        except Exception:
+            raise RuntimeError(f"{type(error).__name__} in a worker: {error}") from error
+        raise
 
 
 def _exit_with_parent(launcher: int) -> None:

@@ -9,7 +9,8 @@ import torch
 
 from streamdata.datasets.dataset import Dataset
 from streamdata.datasets.ffcv_shard import FfcvShard
-from streamdata.datasets.identity import Identity, differences, identify, with_skipped_counts
+from streamdata.datasets.identity import Identity, differences, identify, skipped_shards
+from streamdata.datasets.lost_shards import as_when_saved, counts_learnt
 from streamdata.errors import StateError, warn, whole_number
 from streamdata.loading import collectives, host, ordering
 from streamdata.loading.bad_samples import BadSample, Ledger
@@ -115,7 +116,7 @@ class Loader:
     @property
     def sampler(self) -> _Sampler:
         """Only `set_epoch`, where Lightning and most training loops look for it."""
-        return _Sampler(self.set_epoch)
+        return _Sampler(self._set_epoch_for_trainer)
 
     def __len__(self) -> int:
         """The batches in a full pass, on every rank."""
@@ -156,12 +157,15 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on from `state`, with its seed and order, on any layout of ranks and workers."""
         saved = State.from_dict(state)
-        blend = with_skipped_counts(self._dataset._blend, saved.data)
+        blend = as_when_saved(self._dataset._blend, saved.data)
         identity = self._identify() if blend is self._dataset._blend else identify(blend)
         if found := differences(saved.data, identity):
+            remedy = "name any shard that is damaged or gone in skip_shards"
+            if counts := counts_learnt(self._dataset._blend, blend):
+                remedy = f"give the counts that the state implies: skip_shards={counts}"
             raise StateError(
                 f"The state (there) was saved from other data than this loader has (here): {'; '.join(found)}.\n"
-                "Open the same data, and name any shard that is damaged or gone in skip_shards."
+                f"Open the same data, and {remedy}."
             )
         is_mid_epoch = 0 < saved.point.samples_delivered < len(blend)
         self._shuffle = ordering.resume(saved.shuffle, self._order, self._world_size, is_mid_epoch=is_mid_epoch)
@@ -181,11 +185,21 @@ class Loader:
         """Raises on every rank unless all see the same data with the same settings. Every rank calls it."""
         settings = {
             "data": self._identify(),
+            "skip_shards": [s.file.name for one in self._dataset._blend.sources for s in skipped_shards(one).values()],
             **asdict(self._steps(0)),
             **asdict(self._shuffle),
             **self._progress.next_start(len(self._dataset))._asdict(),
         }
         collectives.verify(settings, self._rank, self._world_size, group)
+
+    def _set_epoch_for_trainer(self, epoch: int) -> None:
+        reached, is_resumed = self._progress.reached, bool(self._delivery and self._delivery.steps.start)
+        if is_resumed and epoch > reached.epoch and (left := len(self._dataset) - reached.samples_delivered):
+            warn(
+                f"The trainer left the resumed epoch with {left:,} samples to go. Lightning counts steps by "
+                "itself, so within an epoch it needs the global batch size that the checkpoint had."
+            )
+        self.set_epoch(epoch)
 
     def _steps(self, start: int) -> Steps:
         return Steps(len(self._dataset), self._batch_size, self._world_size, self._drop_last, start)

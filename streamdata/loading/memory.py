@@ -20,7 +20,7 @@ class BatchMemory:
     def take(self, rows: int) -> torch.Tensor:
         if self._pinned or not rows:
             # Only torch's allocator knows when an asynchronous copy has finished with pinned memory.
-            return torch.empty((rows, self._row_bytes), dtype=torch.uint8, pin_memory=self._pinned)
+            return torch.empty((rows, self._row_bytes), dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
         try:
             block = self._free.pop()
         except IndexError:

@@ -86,9 +86,10 @@ class Pipeline:
                 return assembler.assemble(step)
 
             count = len(steps)
-            batches = (
-                _ahead(assemblers, make, count, self.batches_ahead) if self.num_workers else map(make, range(count))
-            )
+            if self.num_workers:
+                batches = _ahead(assemblers, make, count, self.batches_ahead)
+            else:  # Not `map`, which would take a transform's StopIteration for the end of the epoch.
+                batches = (make(step) for step in range(count))
             for step, batch in enumerate(batches):
                 transfer.receive(batch.columns, batch.event)
                 if downloads:

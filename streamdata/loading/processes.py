@@ -19,7 +19,7 @@ import torch
 import torch.multiprocessing  # Teaches pickling between processes to share tensors.
 
 from streamdata.errors import DataWarning, warn
-from streamdata.loading.children import settle_in, start_context
+from streamdata.loading.children import errors_fit_to_send, settle_in, start_context
 from streamdata.loading.job import Job, Part
 from streamdata.loading.workers import Memory, cut, rows_of
 from streamdata.order.hashing import Ints
@@ -95,7 +95,8 @@ class _Flag:
 
 
 def _shared(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype)
+    with torch.inference_mode(False):  # A pass may start within that mode, and end outside it.
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
     # Some versions of torch find out only when a page is touched, and die of SIGBUS.
     with suppress(RuntimeError):
         if not os.path.isdir("/dev/shm") or tensor.nbytes <= shutil.disk_usage("/dev/shm").free:
@@ -121,7 +122,7 @@ def _work(positions: Ints, samples: Ints, slot: int) -> Reply:
     cancellation.pause()
     job: Job = _worker["job"]
     memory = {at: slots.numpy()[slot, : len(samples)] for at, slots in _worker["slots"].items()}
-    with warnings.catch_warnings(record=True) as caught:
+    with errors_fit_to_send(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
         part = job.make(job.read(samples), positions, samples, memory)
     notices = []

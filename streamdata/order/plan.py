@@ -1,7 +1,8 @@
 """The pure function from an epoch's positions to samples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, count, pairwise
+from math import gcd
 
 import numpy as np
 
@@ -60,17 +61,19 @@ class Plan:
         """The samples of the position's source that `usable` keeps, best stand-in first.
 
         Its own window comes first and then those after it; within each, samples in `taken` come last.
+        The positions of a window walk one permutation from different places, so their choices seldom meet.
         """
         [(source, cycle, _, draws)] = self._draws(np.array([position]))
-        _, starts, stops = cycle.windows(draws)
-        start, length = int(starts[0]), int(stops[0] - starts[0])
-        key = hash_words(Purpose.REPLACE, self.shuffle.seed, self.epoch, position)
+        own, start, stop = (int(slots[0]) for slots in cycle.windows(draws))
+        length, key = stop - start, hash_words(Purpose.REPLACE, cycle.key, self.epoch, start)
         stride = max(length, self.shuffle.windows[source])
         for first, last in pairwise(chain([0], range(length, cycle.size, stride), [cycle.size])):
-            put_off, done = [], 0
-            while done < last - first:
-                turns = np.arange(done, done := min(8 * done + 16, last - first))  # The first usually serves.
-                slots = (start + first + permute(turns, last - first, key)) % cycle.size
+            put_off, done, size = [], 0, last - first
+            leap = _golden_leap(size)
+            while done < size:
+                turns = range(done, done := min(8 * done + 16, size))  # The first usually serves.
+                places = np.array([(own - start + turn * leap) % size for turn in turns])
+                slots = (start + first + permute(places, size, key)) % cycle.size
                 for sample in usable(self._firsts[source] + cycle.at(slots)).tolist():
                     if sample in taken:
                         put_off.append(sample)
@@ -110,3 +113,8 @@ class Plan:
             case "quasi_random":
                 return QuasiRandomCycle(self._layouts[source], key, lanes, shuffle.windows[source])
         return Cycle(size, key)
+
+
+def _golden_leap(size: int) -> int:
+    """A step around a ring that visits every place, and stays as far as it can from those visited."""
+    return next(leap for leap in count(size * 610 // 987) if gcd(leap, size) == 1)

@@ -107,6 +107,7 @@ def test_a_training_pipeline_keeps_its_settings():
         ([T.RandomResizedCrop(8), T.ColorJitter(0.1), T.ToTensor()], "ColorJitter"),
         ([T.Resize((8, 8)), T.ToTensor()], "short side"),
         ([T.Resize(8), T.CenterCrop(9), T.ToTensor()], "pad"),
+        ([T.RandomResizedCrop(8, antialias=False), T.ToTensor()], "always antialiases"),
         ([T.Resize(8, T.InterpolationMode.LANCZOS), T.CenterCrop(8), T.ToTensor()], "bicubic or bilinear"),
         ([T.RandomResizedCrop(8), T.ToTensor(), T.RandomErasing()], "RandomErasing"),
         ([T.RandomResizedCrop(8), lambda image: image, T.ToTensor()], "lambda"),

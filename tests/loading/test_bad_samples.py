@@ -125,3 +125,18 @@ def test_a_caption_that_some_lack_is_bad_and_one_that_all_lack_is_an_error(tmp_p
     loader = Loader(open_dataset(tmp_path), 3, shuffle=False)
     assert [texts for _, texts, _ in loader] == [["caption 5"]]
     assert [cause for _, cause in loader.bad_samples] == ["it has no text"] * 2
+
+
+class TwoPartError(Exception):
+    def __init__(self, what, why):
+        super().__init__(f"{what} is {why}")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("error", [StopIteration(), TwoPartError("it", "too long")], ids=["stop", "unpicklable"])
+def test_no_kind_of_exception_in_a_transform_is_lost(shards, workers, error):
+    def transform(_):
+        raise error
+
+    with pytest.raises((RuntimeError, TwoPartError), match=r"StopIteration|it is too long"):
+        list(Loader(open_dataset(shards), 10, text_transform=transform, num_workers=workers))

@@ -177,3 +177,17 @@ def test_a_pass_that_is_closed_in_one_of_its_own_threads_does_not_wait_for_itsel
     next(batches)
     passes.append(batches), gate.release()
     wait_until(lambda: not passes and in_use()["threads"] == before["threads"])
+
+
+def test_a_pass_may_start_in_inference_mode_and_end_outside_it(shards):
+    before, loader = in_use(), Loader(open_dataset(shards), 10, image_transform=ImageTransform(8), text_transform=len)
+    with torch.inference_mode():
+        next(batches := iter(loader))
+    assert len(list(batches)) == 5
+    assert in_use()["processes"] == before["processes"]
+
+
+def test_batches_are_made_on_the_cpu_whatever_the_default_device(shards):
+    loader = Loader(open_dataset(shards), 10, image_transform=ImageTransform(8), text_transform=len, num_workers=1)
+    with torch.device("meta"):
+        assert {images.device.type for images, _, _ in loader} == {"cpu"}

@@ -14,7 +14,7 @@ from streamdata import DataError, ImageTransform, Loader, Order, ResolutionRamp,
 from streamdata.loading import job
 from tests.loading.test_exactness import datasets, orders
 from tests.support.ranks import AUGMENT, global_batches, labels, loaders
-from tests.support.shards import write, write_shards
+from tests.support.shards import write_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:An epoch has no batches")
 worlds = st.sampled_from([1, 2, 3, 6])
@@ -164,35 +164,6 @@ def test_a_partition_changes_world_size_only_between_epochs(shards):
     fresh = loaders(open_dataset(shards), 5, 3, shuffle=Order("partition"))
     labels(fresh)
     assert labels(restored(loaders(open_dataset(shards), 5, 3), saved(first))) == labels(fresh)
-
-
-@pytest.mark.parametrize("on_a_new_node", [False, True])
-@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: write(path, path.read_bytes()[:5000])])
-def test_a_shard_that_goes_bad_does_not_cost_the_checkpoint(shards, tmp_path, monkeypatch, damage, on_a_new_node):
-    expected, first = epoch_of(shards, 0), single(shards)
-    labels([first], 2)
-    state = first.state_dict()
-    damage(shards / "00003.tar")
-    with pytest.raises(DataError, match=rf"skip_shards=\['{shards}/00003.tar'\]"):
-        list(first)
-    if on_a_new_node:
-        monkeypatch.setenv("STREAMDATA_CACHE", str(tmp_path / "new"))
-
-    [second] = restored(loaders(open_dataset(shards, skip_shards=[shards / "00003.tar"]), 10, 1), state)
-    rest, lost = labels([second]), range(21, 38)
-    assert not set(rest) & set(lost)
-    assert [new for new, old in zip(rest, expected[20:], strict=True) if old not in lost] == [
-        old for old in expected[20:] if old not in lost
-    ]
-    assert second.num_bad == sum(old in lost for old in expected[20:])
-
-    damage(shards / "00000.tar")  # And then another one, on yet another node.
-    monkeypatch.setenv("STREAMDATA_CACHE", str(tmp_path / "newer"))
-    [third] = restored(
-        loaders(open_dataset(shards, skip_shards=["00003.tar", "00000.tar"]), 10, 1), second.state_dict()
-    )
-    assert len(third.dataset) == 62
-    assert set(labels([third])) <= {20, *range(38, 62)}
 
 
 def test_the_epoch_is_fixed_by_the_first_next(shards):

@@ -106,6 +106,7 @@ def test_stand_ins_come_from_the_window_and_from_outside_the_batch_first():
     order = list(plan.substitutes(3, taken, lambda samples: samples))
     assert (set(order[:3]), set(order[3:10])) == (window - taken, taken)
     assert Counter(order) == Counter(range(80))
+    assert order[:4] == [49, 47, 48, 46]  # Saved states rely on these.
 
 
 def test_defaults_follow_the_number_of_shards():

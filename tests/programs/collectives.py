@@ -48,6 +48,7 @@ if rank == 0:  # Alone, while the others wait at the next collective.
 for odd_one, message in [
     (Loader(open_dataset(root / "short"), 4), "Rank 2.*4 shards there, and 5 here"),
     (Loader(data, 4, seed=2), "seed is 2 there, and 0 here"),
+    (Loader(open_dataset(root / "data", skip_shards=["00001.tar"]), 4), r"skip_shards is \['00001.tar'\] there"),
     (Loader(data, 5), "batch_size is 5 there"),
     (Loader(data, 4, rank=0), r"ranks \[0, 1, 0\]"),
 ]:

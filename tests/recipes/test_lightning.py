@@ -133,3 +133,12 @@ def test_lightning_stays_optional():
     code += "from streamdata import *; print('imported'); from streamdata import ImagenetFfcvDataModule"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "imported\n" and "pip install lightning" in result.stderr
+
+
+def test_it_is_told_when_lightning_cuts_a_resumed_epoch_short(shards, tmp_path):
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=10)
+    first = trainer(max_steps=11, enable_checkpointing=True, callbacks=[saver])
+    first.fit(Recorder(), Loader(open_dataset(shards), 2, fields=("label",)))
+    with pytest.warns(streamdata.DataWarning, match="samples to go.*global batch size"):
+        larger = Loader(open_dataset(shards), 4, fields=("label",))
+        trainer(max_epochs=2).fit(Recorder(), larger, ckpt_path=tmp_path / "step=10.ckpt")
