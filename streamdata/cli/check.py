@@ -2,7 +2,9 @@
 
 import warnings
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 
 from streamdata.cli.common import for_each_shard, surveys_of
 from streamdata.cli.report import Report
@@ -33,15 +35,17 @@ class Findings:
 
 
 def run(args: Namespace) -> Report:
-    total, shards = Findings(), []
+    total = Findings()
     for found, places in surveys_of(args, use_index=True):
+        shards = []
         for name in found.names:
             try:
                 shards.append(found.shard(name, places, Cache()))
             except ShardError as error:
                 total.add(_damaged(found.folder.show(name), error))
-    for findings in for_each_shard(args, _check, shards):
-        total.add(findings)
+        named = {"image", *(name for name, place in places._asdict().items() if place)}
+        for findings in _check_together(args, shards, named):
+            total.add(findings)
 
     lines = [f"not a sample, for it has no image: {name}" for name in total.not_samples]
     lines += [f"no end-of-archive blocks, so it may be cut off: {name}" for name in total.unterminated_shards]
@@ -54,7 +58,17 @@ def run(args: Namespace) -> Report:
     return Report(asdict(total), lines, found_faults=bool(total.bad_samples or total.damaged_shards))
 
 
-def _check(shard: Shard) -> Findings:
+def _check_together(args: Namespace, shards: Sequence[Shard], required: set[str]) -> list[Findings]:
+    """A field that a whole shard does without is a fault only if another shard has it."""
+    results = dict(zip(shards, for_each_shard(args, partial(_check, required), shards)))
+    required = required.union(*(present for _, present in results.values()))
+    if doubtful := [shard for shard, (findings, present) in results.items() if findings.samples and required - present]:
+        results.update(zip(doubtful, for_each_shard(args, partial(_check, required), doubtful)))
+    return [findings for findings, _ in results.values()]
+
+
+def _check(required: set[str], shard: Shard) -> tuple[Findings, set[str]]:
+    """Also gives the fields that the shard was checked for."""
     findings, shown = Findings(shards=1), shard.file.shown
     try:
         with shard.file.open() as local:
@@ -70,14 +84,15 @@ def _check(shard: Shard) -> Findings:
                     shard.table()
                 shard.check_count(len(grouping.samples))
             findings.samples = shard.count
-            findings.bad_samples = _bad_samples(shard)
+            findings.bad_samples, present = _bad_samples(shard, required)
     except ShardError as error:
-        return _damaged(shown, error)
-    return findings
+        return _damaged(shown, error), set()
+    return findings, present
 
 
-def _bad_samples(shard: Shard) -> list[dict[str, str]]:
+def _bad_samples(shard: Shard, required: set[str]) -> tuple[list[dict[str, str]], set[str]]:
     causes: dict[int, SampleError] = {}
+    present = set()
     for name in ("label", "text", "image"):
         errors = {}
         for rows in chunked(range(shard.count), 64):
@@ -89,10 +104,15 @@ def _bad_samples(shard: Shard) -> list[dict[str, str]]:
                         decode_image(values[0])
                 except SampleError as error:
                     errors[row] = error.with_traceback(None)
-        # A field that the whole shard does without is not part of this dataset.
-        if sum(isinstance(error, MissingFieldError) for error in errors.values()) < shard.count:
+        if name in required or sum(_lacks(shard, row, name, error) for row, error in errors.items()) < shard.count:
             causes |= errors
-    return [{"key": shard.key(row), "cause": str(causes[row])} for row in sorted(causes)]
+            present.add(name)
+    return [{"key": shard.key(row), "cause": str(causes[row])} for row in sorted(causes)], present
+
+
+def _lacks(shard: Shard, row: int, name: str, error: SampleError) -> bool:
+    """A `label` in JSON that is no number is somebody's metadata."""
+    return isinstance(error, MissingFieldError) or (name == "label" and ".cls" not in map(str.lower, shard.fields(row)))
 
 
 def _damaged(shown: str, error: ShardError) -> Findings:

@@ -8,6 +8,7 @@ from pathlib import Path
 from streamdata.cli.common import for_each_shard, surveys_of
 from streamdata.cli.report import Report
 from streamdata.datasets.index import current_table
+from streamdata.datasets.location import FFCV_NAME, TAR_NAME
 from streamdata.datasets.stored_index import FILE_NAME, Row, StoredIndex, write_index
 from streamdata.datasets.survey import Survey
 from streamdata.datasets.tar_shard import TarShard
@@ -16,6 +17,8 @@ from streamdata.storage.cache import Cache
 
 
 def run(args: Namespace) -> Report:
+    if any(kind.fullmatch(args.output or "") for kind in (TAR_NAME, FFCV_NAME)):
+        raise ValueError(f"--output is the index to write, and {args.output} is named like a shard.")
     surveys = list(surveys_of(args, use_index=False))
     if args.output and len(surveys) > 1:
         raise ValueError("--output takes the shards of one folder.")

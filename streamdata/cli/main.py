@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
 from importlib import import_module
 
 from streamdata.cli.arguments import make_parser
@@ -14,6 +15,8 @@ from streamdata.cli.report import Report, printable
 from streamdata.errors import DataError
 
 FAULTY_DATA, MISTAKE, INTERRUPTED = 1, 2, 130
+
+_FLAGS = {"with skip_bad=True": "with --skip-bad", "with split=": "with --split", "leave split=": "leave --split"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -32,6 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (DataError, OSError, ValueError, MemoryError) as error:
         _say("error", error)
         return MISTAKE if isinstance(error, ValueError) else FAULTY_DATA
+    except BrokenExecutor:
+        _say("error", "A worker was killed, perhaps for want of memory. Try fewer --workers.")
+        return FAULTY_DATA
     except KeyboardInterrupt:
         _say("error", "interrupted")
         return INTERRUPTED
@@ -39,4 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"streamdata: {kind}: {printable(str(message))}", file=sys.stderr)
+    text = printable(str(message))
+    for argument, flag in _FLAGS.items():
+        text = text.replace(argument, flag)
+    print(f"streamdata: {kind}: {text}", file=sys.stderr)

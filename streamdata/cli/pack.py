@@ -22,7 +22,8 @@ def run(args: Namespace) -> Report:
     packed = pack(collection, output, args.shard_size, skip_missing=args.skip_missing)
     skipped = [{"image": path, "cause": cause} for path, cause in packed.skipped]
     lines = [f"skipped: {path} {cause}" for path, cause in packed.skipped]
-    lines.append(f"Packed {packed.samples:,} samples into {packed.shards:,} shard(s) in {output}.")
+    what = f"samples of {len(collection.classes):,} classes" if collection.classes else "samples"
+    lines.append(f"Packed {packed.samples:,} {what} into {packed.shards:,} shard(s) in {output}.")
     return Report(
         {"output": str(output), "samples": packed.samples, "shards": packed.shards, "skipped": skipped}, lines
     )

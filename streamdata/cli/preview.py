@@ -23,7 +23,7 @@ _MOST_PIXELS = 200_000_000
 
 def run(args: Namespace) -> Report:
     path = Path(args.output)
-    if not (format := Image.registered_extensions().get(path.suffix.lower())):
+    if (format := Image.registered_extensions().get(path.suffix.lower())) not in Image.SAVE:
         raise ValueError(f"{path} does not end as an image's name does. Use .png or .jpg.")
     if args.count * max(args.size, _NARROWEST_CELL) ** 2 > _MOST_PIXELS:
         raise ValueError(f"The sheet would pass the limit of {_MOST_PIXELS:,} pixels. Lower --count or --size.")
@@ -41,6 +41,9 @@ def run(args: Namespace) -> Report:
         num_workers=0,
     )
     images, indices, keys = next(iter(loader))
+    if not keys:
+        key, cause = loader.bad_samples[0]
+        raise DataError(f"There is nothing to draw: every sample taken is bad, such as {key}: {cause}.")
     end_to_end = data._like(Blend([concatenate(data._blend.sources)]))  # What `index` counts through in a mix.
     captions = [_caption(end_to_end, index) for index in indices.tolist()]
     with write_output(path) as file:
@@ -58,14 +61,14 @@ def _caption(data: Dataset, index: int) -> str:
 
 
 def _sheet(images: torch.Tensor, captions: list[str]) -> Image.Image:
-    size, columns = images.shape[-1], math.ceil(math.sqrt(1.5 * len(captions))) or 1
+    size, columns = images.shape[-1], math.ceil(math.sqrt(1.5 * len(captions)))
     width, height = max(size, _NARROWEST_CELL) + _GAP, size + _LINES * _LINE_HEIGHT + _GAP
     sheet = Image.new("RGB", (_GAP + columns * width, _GAP + math.ceil(len(captions) / columns) * height), "white")
     draw, font = ImageDraw.Draw(sheet), _font()
     for at, (image, caption) in enumerate(zip(images, captions)):
         left, top = _GAP + at % columns * width, _GAP + at // columns * height
         sheet.paste(Image.fromarray(image.permute(1, 2, 0).numpy()), (left, top))
-        for number, line in enumerate(_wrapped(printable(caption[:500]), font, width - _GAP)):
+        for number, line in enumerate(_wrapped(printable(" ".join(caption[:500].split())), font, width - _GAP)):
             draw.text((left, top + size + 2 + number * _LINE_HEIGHT), line, "black", font)
     return sheet
 

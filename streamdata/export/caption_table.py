@@ -14,6 +14,8 @@ from streamdata.export.folders import is_image
 PATH_NAMES = ("path", "filepath", "image_path", "file_name", "filename", "image", "image_name", "img", "file")
 CAPTION_NAMES = ("caption", "captions", "text", "title", "txt", "comment", "description")
 
+Row = tuple[str, str | None]  # A path, and its caption if it has one.
+
 _SEPARATORS = "\t,;|"
 _MOST_TITLE_ROWS = 20
 
@@ -30,23 +32,24 @@ class Columns(NamedTuple):
         return None if found[0] is None or found[1] is None else (found[0], found[1])
 
 
-def read_table(text: str, shown: Path, columns: Columns) -> Iterator[tuple[str, str]]:
-    """Yields (path, caption). Title rows above the header, and empty rows, are passed over."""
+def read_table(text: str, shown: Path, columns: Columns) -> Iterator[Row]:
+    """Title rows above the header, empty rows, and the header where it repeats are passed over."""
     lines = list(io.StringIO(text, newline=""))
     separator, first, width, (path_at, caption_at) = _layout(lines, shown, columns)
     for number, cells in _rows(lines, first, separator, shown):
-        if not any(cell.strip() for cell in cells) or columns.find(cells):
+        if not any(cell.strip() for cell in cells) or columns.find(cells) == (path_at, caption_at):
             continue
         if any(cell.strip() for cell in cells[width:]):
             raise ConfigError(
                 f"{shown}, line {number}, has more cells than the header.\nQuote a caption that holds {separator!r}."
             )
-        if len(cells) <= max(path_at, caption_at) or not cells[path_at].strip():
-            raise ConfigError(f"{shown}, line {number}, lacks its path or its caption.\nComplete it, or remove it.")
-        yield cells[path_at].strip(), cells[caption_at].replace("\r\n", "\n")
+        cells += [""] * (width - len(cells))
+        if not cells[path_at].strip():
+            raise ConfigError(f"{shown}, line {number}, lacks its path.\nComplete it, or remove it.")
+        yield cells[path_at].strip(), cells[caption_at].replace("\r\n", "\n") or None
 
 
-def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[tuple[str, str]]:
+def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[Row]:
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if line.strip():
             try:
@@ -58,12 +61,13 @@ def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[tuple[
             yield from read_record(record, f"{shown}, line {number}", columns)
 
 
-def read_record(record: Any, where: str, columns: Columns) -> Iterator[tuple[str, str]]:
-    if not (isinstance(record, dict) and (found := columns.find(list(record)))):
-        raise _no_columns(where, columns)
-    path, captions = (list(record.values())[at] for at in found)
-    for caption in captions if isinstance(captions, list) and captions else [captions]:
-        if not (isinstance(path, str) and isinstance(caption, str)):
+def read_record(record: Any, where: str, columns: Columns) -> Iterator[Row]:
+    # A record with a path alone has no caption.
+    if not (isinstance(record, dict) and (found := columns.find([*record, columns.caption[-1]]))):
+        raise no_columns(where, columns)
+    path, captions = ([*record.values(), None][at] for at in found)
+    for caption in (captions or [None]) if isinstance(captions, list) else [captions]:
+        if not (isinstance(path, str) and isinstance(caption, str | None)):
             raise ConfigError(f"{where}: the path and the caption must be text, not {path!r:.40} and {caption!r:.40}.")
         yield path.strip(), caption
 
@@ -85,7 +89,7 @@ def _layout(lines: list[str], shown: Path, columns: Columns) -> tuple[str, int, 
             images = [is_image(cell.strip()) for cell in cells]
             if columns == Columns() and sorted(images) == [False, True] and at == start[0][0]:  # No header.
                 return separator, at, 2, (images.index(True), images.index(False))
-    raise _no_columns(str(shown), columns)
+    raise no_columns(str(shown), columns)
 
 
 def _rows(lines: list[str], first: int, separator: str, shown: Path) -> list[tuple[int, list[str]]]:
@@ -103,7 +107,7 @@ def _rows(lines: list[str], first: int, separator: str, shown: Path) -> list[tup
     return [(number, line.rstrip("\r\n").split("\t")) for number, line in enumerate(lines[first:], first + 1)]
 
 
-def _no_columns(where: str, columns: Columns) -> ConfigError:
+def no_columns(where: str, columns: Columns) -> ConfigError:
     return ConfigError(
         f"{where} has no column for the path ({', '.join(columns.path)}) or for the caption "
         f"({', '.join(columns.caption)}).\nName them with --path-column and --caption-column."

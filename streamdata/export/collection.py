@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from streamdata.errors import ConfigError, NotFoundError
-from streamdata.export.caption_table import Columns, read_json_lines, read_record, read_table
+from streamdata.errors import ConfigError, NotFoundError, warn
+from streamdata.export.caption_table import Columns, Row, no_columns, read_json_lines, read_record, read_table
 from streamdata.export.folders import ClassFolders, is_image, list_files
 from streamdata.formats.grouping import CAPTION_EXTENSIONS
 from streamdata.formats.text import decode_text
 
 LARGEST_TABLE = 4 << 30
+
+_MAY_HOLD_CAPTIONS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", *CAPTION_EXTENSIONS)
 
 
 @dataclass
@@ -41,15 +43,17 @@ def collect(source: Path, images: Path | None, columns: Columns) -> Collection:
     if source.suffix.lower() == ".json":
         return _from_json(text, source, images, columns)
     read = read_json_lines if source.suffix.lower() in (".jsonl", ".ndjson") else read_table
-    return Collection(images or source.parent, _grouped(read(text, source, columns)))
+    return Collection(images or source.parent, _grouped(read(text, source, columns), source, columns))
 
 
-def _grouped(rows: Iterable[tuple[str, str]]) -> list[Picture]:
+def _grouped(rows: Iterable[Row], source: Path, columns: Columns) -> list[Picture]:
     """An image on several rows is one sample with several captions."""
     pictures: dict[str, Picture] = {}
     for path, caption in rows:
         name = path.replace("\\", "/")
-        pictures.setdefault(name, Picture(name)).captions.append(caption)
+        pictures.setdefault(name, Picture(name)).captions.extend([] if caption is None else [caption])
+    if pictures and not any(picture.captions for picture in pictures.values()):
+        raise no_columns(str(source), columns)
     return list(pictures.values())
 
 
@@ -70,6 +74,12 @@ def _from_folder(root: Path) -> Collection:
     if not any("/" in picture.name for picture in pictures):
         raise NotFoundError(f"{root} has neither images with caption files (a.jpg, a.txt) nor class folders.")
     classes = ClassFolders(root).classes
+    if suspect := next((name for name in names if name.lower().endswith(_MAY_HOLD_CAPTIONS)), None):
+        doubt = f"No image in {root} has a caption file beside it, and {suspect} is not read."
+        remedy = "If the captions are in a table or in COCO's JSON, pack that file."
+        if len(classes) == 1:
+            raise ConfigError(f"{doubt}\n{remedy}")
+        warn(f"{doubt} The folders are taken for classes. {remedy}")
     labels = {name: label for label, name in enumerate(classes)}
     for picture in pictures:
         picture.label = labels.get(picture.name.partition("/")[0])
@@ -87,7 +97,7 @@ def _from_json(text: str, source: Path, images: Path | None, columns: Columns) -
         rows = (
             row for at, record in enumerate(document) for row in read_record(record, f"{source}, item {at}", columns)
         )
-        return Collection(images or source.parent, _grouped(rows))
+        return Collection(images or source.parent, _grouped(rows, source, columns))
     # COCO unpacks to annotations/captions_val2017.json beside val2017/.
     split, above = source.stem.rpartition("_")[2], source.absolute().parent.parent
     guesses = (above / split, above / "images" / split, source.parent / split)

@@ -18,17 +18,20 @@ from streamdata.datasets.opening import open_dataset
 from streamdata.errors import DataError, SampleError, whole_number
 from streamdata.export.encoding import Encoder
 from streamdata.export.ffcv_writer import Encoded, FfcvWriter
-from streamdata.export.parallel import chunked, map_in_order
-from streamdata.export.sources import Feed, Loaded, feed_of, feed_of_shards
+from streamdata.export.items import Loaded
+from streamdata.export.parallel import map_in_order
+from streamdata.export.sources import Feed, as_indices, feed_of, feed_of_shards
 from streamdata.imaging import kernel
 from streamdata.loading import host
 from streamdata.loading.bad_samples import BadSample
-from streamdata.loading.children import settle_in, start_context
-from streamdata.storage.cache import Cache
+from streamdata.loading.children import errors_fit_to_send, settle_in, start_context
+from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.files import write_output
 
 Chunk = list[tuple[int, Any]]  # Tasks, each with its place in the export.
 Results = list[Encoded | BadSample]
+
+_HEAVIEST_CHUNK = 16 << 20
 
 _log = logging.getLogger("streamdata")
 
@@ -73,7 +76,7 @@ def write_ffcv_dataset(
         write_mode: "raw"; "jpg"; "proportion", which is jpg with the chance `compress_probability`;
             or "smart", which is jpg where the raw bytes exceed `smart_threshold`, if that is given.
         chunk_size: How many samples a worker takes at a time.
-        indices: The subset to write, in that order.
+        indices: The subset to write, in that order; or a mask of booleans.
         keep_jpeg: In any mode, stores a JPEG that needs no resizing as it is.
         skip_bad: Leaves bad samples out, and lists them in the result, where the first would raise.
         storage_options, cache: For `remote`, as in `open_dataset`.
@@ -84,16 +87,16 @@ def write_ffcv_dataset(
     kernel.warn_if_slow()
     cpus = host.usable_cpus()
     workers = cpus if num_workers == -1 else min(whole_number("num_workers", num_workers), cpus)  # -1 as in FFCV.
-    chosen = None if indices is None else [int(index) for index in indices]
+    chosen = None if indices is None else as_indices(indices)
     if remote is None:
         feed = feed_of(dataset, chosen)
     elif chosen is None:
-        feed = feed_of_shards(remote, Catalog(None, None, storage_options), cache or Cache())
+        feed = feed_of_shards(remote, Catalog(None, None, storage_options), cache_or_default(cache))
     else:
         feed = feed_of(open_dataset(remote, storage_options=storage_options, cache=cache), chosen)
 
     path = Path(tempfile.gettempdir(), "dataset.ffcv") if write_path is None else Path(write_path).expanduser()
-    chunks = chunked(enumerate(feed.tasks), whole_number("chunk_size", chunk_size, 1))
+    chunks = _chunks(feed, whole_number("chunk_size", chunk_size, 1))
     skipped = []
     with (
         write_output(path) as file,
@@ -116,13 +119,26 @@ def write_ffcv_dataset(
     return Export(path, writer.count, skipped)
 
 
+def _chunks(feed: Feed, size: int) -> Iterator[Chunk]:
+    chunk: Chunk = []
+    weight = 0
+    for number, task in enumerate(feed.tasks):
+        chunk.append((number, task))
+        weight += feed.weigh(task)
+        if len(chunk) == size or weight >= _HEAVIEST_CHUNK:
+            yield chunk
+            chunk, weight = [], 0
+    if chunk:
+        yield chunk
+
+
 def _encode_all(
     feed: Feed, encoder: Encoder, chunks: Iterator[Chunk], workers: int
 ) -> Generator[Encoded | BadSample, None, None]:
     work = partial(_encode_chunk, feed.load, encoder)
     results: Iterator[Results]
     if not workers:
-        results = map(work, chunks)
+        results = (work(chunk) for chunk in chunks)
     elif feed.runs_python:
         pool = ProcessPoolExecutor(workers, start_context({"The dataset": feed.load}), _start_worker, (work,))
         results = map_in_order(pool, _work, chunks, workers + 1)
@@ -154,4 +170,5 @@ def _start_worker(work: Callable[[Chunk], Results]) -> None:
 
 
 def _work(chunk: Chunk) -> Results:
-    return _worker["work"](chunk)
+    with errors_fit_to_send():
+        return _worker["work"](chunk)

@@ -16,6 +16,7 @@ from streamdata.export.folders import is_image
 from streamdata.export.parallel import chunked
 from streamdata.storage.files import locked
 
+_ABSENT = "does not exist"
 _TIME = 1  # Older webdataset takes 0 for "now".
 
 
@@ -31,14 +32,17 @@ def pack(collection: Collection, output: Path, shard_size: int, *, skip_missing:
     skipped = [(str(collection.images / picture.name), fault) for picture, fault in faults if fault]
     pictures = [picture for picture, fault in faults if not fault]
     if skipped and not (skip_missing and pictures):
+        remedy = "Point --images at their folder" if skipped[0][1] == _ABSENT else "Complete the source"
         raise DataError(
             f"{skipped[0][0]} {skipped[0][1]}; {len(skipped):,} of {len(faults):,} images cannot be packed.\n"
-            "Point --images at their folder, or leave them out with --skip-missing."
+            f"{remedy}, or leave them out with --skip-missing."
         )
     if not pictures:
         raise DataError("There is nothing to pack: the source lists no images.")
 
     output = output.resolve()
+    if output == Path.cwd():  # The shell would be left in the folder that was replaced.
+        raise ValueError("pack makes its folder whole, so that cannot be the current one.\nName a new folder.")
     partial = output.with_name(f".{output.name}.partial")
     output.parent.mkdir(parents=True, exist_ok=True)
     with locked(output.with_name(f".{output.name}.lock")):
@@ -56,7 +60,7 @@ def pack(collection: Collection, output: Path, shard_size: int, *, skip_missing:
 
 def _fault(collection: Collection, picture: Picture) -> str | None:
     if not (collection.images / picture.name).is_file():
-        return "does not exist"
+        return _ABSENT
     if not picture.captions and picture.label is None:
         return "is in no class folder" if collection.classes else "has no caption"
     return None

@@ -1,14 +1,14 @@
 """Everything that can be exported, as cheap tasks and a way to load them in a worker."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
 from streamdata.datasets.absence import require_field
@@ -18,16 +18,13 @@ from streamdata.datasets.shard import Shard
 from streamdata.datasets.source import Source, read_rows
 from streamdata.datasets.survey import survey
 from streamdata.datasets.tar_shard import TarShard
-from streamdata.errors import MissingFieldError, SampleError
+from streamdata.errors import MissingFieldError
 from streamdata.export.folders import ClassFolders
+from streamdata.export.items import IMAGE_ERRORS, Loaded, as_pair, bytes_held, read_once, undecodable
 from streamdata.export.parallel import chunked, map_in_order
-from streamdata.formats.grouping import image_among
 from streamdata.loading.seeding import generators_restored, seed_generators
 from streamdata.order.hashing import Purpose, hash_words
 from streamdata.storage.cache import Cache
-
-# A sample's name, and its (image, label) or why it has none.
-Loaded = tuple[str, Sequence[Any] | SampleError]
 
 _SHARDS_AHEAD = 2
 
@@ -38,6 +35,14 @@ class Feed:
     load: Callable[[list[Any]], Iterable[Loaded]]
     count: int | None
     runs_python: bool = False  # Loading calls the user's code, so it needs processes.
+    weigh: Callable[[Any], int] = lambda task: 0  # The bytes that a task holds while it waits.
+
+
+def as_indices(indices: Iterable[int]) -> list[int]:
+    array = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+        raise TypeError("indices is a flat sequence of integers, or a mask of booleans.")
+    return (np.flatnonzero(array) if array.dtype == bool else array).tolist()
 
 
 def feed_of(dataset: Any, indices: Sequence[int] | None) -> Feed:
@@ -47,7 +52,7 @@ def feed_of(dataset: Any, indices: Sequence[int] | None) -> Feed:
         raise TypeError(f"dataset is {dataset!r}, a path. Pass shards as remote=, or a folder as ImageFolder(...).")
     is_indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, IterableDataset) or not (is_indexable or isinstance(dataset, ClassFolders)):
-        return Feed(_picked(dataset, indices), _load_items, None if indices is None else len(indices))
+        return Feed(read_once(dataset, indices), iter, None if indices is None else len(indices), weigh=bytes_held)
     length = len(dataset.samples) if isinstance(dataset, ClassFolders) else len(dataset)
     if outside := [index for index in indices or () if not -length <= index < length]:
         raise IndexError(f"Index {outside[0]:,} is outside this dataset of {length:,} samples.")
@@ -112,40 +117,6 @@ def _load_indexed(dataset: Any, indices: list[int]) -> Iterator[Loaded]:
             name = str(files[index][0]) if files else f"sample {index}"
             seed_generators(hash_words(Purpose.EXPORT, index))
             try:
-                yield name, _pair(dataset[index])
-            except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-                if getattr(error, "errno", None):  # The disk failed, not Pillow.
-                    raise
-                yield name, SampleError(f"its image cannot be decoded: {error}")
-
-
-def _picked(items: Iterable[Any], indices: Sequence[int] | None) -> Iterator[tuple[int, Any]]:
-    if indices is None:
-        yield from enumerate(items)
-        return
-    if list(indices) != sorted(set(indices)) or min(indices, default=0) < 0:
-        raise ValueError("An iterable is read once, so indices must increase, from 0 up.")
-    numbered = enumerate(items)
-    for index in indices:
-        if not (found := next((pair for pair in numbered if pair[0] == index), None)):
-            raise IndexError(f"The dataset ended before index {index:,}.")
-        yield found
-
-
-def _load_items(items: list[tuple[int, Any]]) -> Iterator[Loaded]:
-    for number, item in items:
-        yield (item.get("__key__") if isinstance(item, Mapping) else None) or f"sample {number}", _pair(item)
-
-
-def _pair(item: Any) -> Sequence[Any] | SampleError:
-    """From a tuple, or from a dict as webdataset, the datapipes or Hugging Face give."""
-    if not isinstance(item, Mapping):
-        is_pair = isinstance(item, tuple | list) and len(item) == 2
-        return item if is_pair else SampleError(f"it is not an (image, label) pair: {item!r:.60}")
-    fields = {"." + str(name).lstrip("."): value for name, value in item.items()}
-    at = image_among(tuple(fields))
-    pair: tuple[Any, Any]
-    pair = fields.get(".image") if at is None else list(fields.values())[at], fields.get(".cls", fields.get(".label"))
-    if pair[0] is None or pair[1] is None:
-        return MissingFieldError("image" if pair[0] is None else "label")
-    return [value.read() if hasattr(value, "read") else value for value in pair]
+                yield name, as_pair(dataset[index])
+            except IMAGE_ERRORS as error:
+                yield name, undecodable(error)

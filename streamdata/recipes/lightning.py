@@ -69,7 +69,7 @@ class ImagenetFfcvDataModule(LightningDataModule):
         loader_config: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.data_dir, self.batch_size = Path(data_dir), batch_size
+        self.data_dir, self.batch_size = Path(data_dir).expanduser(), batch_size
         self.num_workers = host.allotted_cpus() if num_workers is None else num_workers
         self._held_out = num_imgs_per_val_class
         ramp = img_resolution_config

@@ -1,5 +1,7 @@
+import fcntl
 import os
 import pty
+import struct
 import subprocess
 import sys
 import termios
@@ -11,7 +13,7 @@ import torch
 from PIL import Image
 
 from streamdata import ImageTransform, open_dataset
-from streamdata.cli import bench
+from streamdata.cli import bench, check
 from tests.support.shards import jpeg, samples, write, write_shards, write_tar
 
 
@@ -31,6 +33,8 @@ def test_help_and_list_answer_without_importing_torch(arguments):
         (["inof"], 2, "invalid choice"),
         (["bench", "x", "--workers", "-1"], 2, "not a positive whole number"),
         (["preview", "x", "-o", "sheet"], 2, "Use .png"),
+        (["preview", "x", "-o", "sheet.psd"], 2, "Use .png"),
+        (["index", "--output", "0.tar", "1.tar"], 2, "named like a shard"),
         (["export-ffcv", "0.tar", "1.tar"], 2, "named like a shard"),
         (["info", "cc3n"], 1, "Did you mean cc3m"),
         (["check", "/no/such/folder"], 1, "There is no folder"),
@@ -119,7 +123,7 @@ def test_check_finds_what_no_longer_fits_a_stored_index(run, shards):
 
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(run, shards):
     ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 80)) if hasattr(termios, "tcsetwinsize") else None
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     subprocess.run([sys.executable, "-m", "streamdata", "check", shards], stderr=theirs, check=True)
     assert b"5/5" in os.read(ours, 10_000)
     assert run("check", shards).err == ""
@@ -149,3 +153,32 @@ def test_export_ffcv_takes_shards_and_class_folders(run, shards, tmp_path):
     facts = run("export-ffcv", tmp_path / "pets", tmp_path / "b.ffcv", "--skip-bad", "--json").facts
     assert ([sample["label"] for sample in open_dataset(facts["output"])], len(facts["skipped"])) == ([1], 1)
     assert run("check", tmp_path / "b.ffcv").code == run("info", tmp_path / "b.ffcv").code == 0
+
+
+def test_check_expects_the_fields_that_the_dataset_has_and_no_others(run, tmp_path):
+    def causes(*source):
+        return [bad["cause"] for bad in run("check", *source, "--json").facts["bad_samples"]]
+
+    write_tar(tmp_path / "d/0.tar", [("a.jpg", jpeg()), ("a.txt", "x"), ("a.json", '{"label": "cat"}')])
+    assert causes(tmp_path / "d") == []
+    registry = write(tmp_path / "r.yaml", "png: {root: d, image: .png}\nalt: {root: d, text: .alt}")
+    assert causes("png", "alt", "--root", tmp_path, "--registry", registry) == ["it has no image", "it has no text"]
+    write_tar(tmp_path / "d/1.tar", [("b.jpg", jpeg())])
+    assert causes(tmp_path / "d") == ["it has no text"]
+
+
+def die(*_):
+    os._exit(1)
+
+
+def test_a_killed_worker_gets_one_line(run, shards, monkeypatch):
+    monkeypatch.setattr(check, "_check", die)
+    result = run("check", shards)
+    assert (result.code, result.err.count("\n")) == (1, 1) and "A worker was killed" in result.err
+
+
+def test_with_only_bad_samples_nothing_is_written_and_the_advice_names_a_flag(run, tmp_path):
+    shard = write_tar(tmp_path / "0.tar", samples([0], bad=[0]))
+    assert "nothing to draw" in run("preview", shard, "-o", tmp_path / "sheet.png").err
+    assert "with --skip-bad" in run("export-ffcv", shard, tmp_path / "out.ffcv").err
+    assert os.listdir(tmp_path) == ["0.tar"]

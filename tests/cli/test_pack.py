@@ -67,7 +67,8 @@ def test_quotes_in_a_plain_tsv_swallow_no_row(run, source, tmp_path):
     [
         ("path,caption\npics/a.jpg,red, round\n", "line 2, has more cells than the header"),
         ('path,caption\npics/a.jpg,"open\npics/b.v2.JPEG,x\n', "not valid CSV"),
-        ("path,caption\npics/a.jpg\n", "line 2, lacks its path or its caption"),
+        ("path,caption\n,x\n", "line 2, lacks its path"),
+        ("path,caption\npics/a.jpg\npics/b.v2.JPEG,x\n", "a.jpg has no caption"),
         ("id,url,alt\n1,pics/a.jpg,x\n", "--path-column"),
         ("path,caption\npics/a.jpg,x\ngone.jpg,y\n", "gone.jpg does not exist"),
     ],
@@ -120,3 +121,34 @@ def test_a_coco_download_becomes_coco_valid_in_one_command(run, tmp_path):
     assert [(s["key"][-12:], s[".jpg"], s["text"], s["texts"]) for s in data] == [
         (f"{n:012d}", jpeg(n), f"first {n}", [f"first {n}", f"second {n}"]) for n in (4, 9)
     ]
+
+
+def test_a_repeated_header_is_passed_over_but_not_a_row_with_its_words(run, source, tmp_path):
+    table = "path,caption,type\npics/a.jpg,Text,image\npath,caption,type\npics/b.v2.JPEG,title,file\n"
+    run("pack", write(source / "t.csv", table), tmp_path / "out")
+    assert [text for _, text in packed(tmp_path / "out")] == ["Text", "title"]
+
+
+@pytest.mark.parametrize("ending", [",", "", ', "text": null}', ', "text": []}', "}"])
+def test_a_row_without_a_caption_can_be_skipped(run, source, tmp_path, ending):
+    if ending.endswith("}"):
+        table = write(source / "t.jsonl", f'{{"path": "pics/a.jpg"{ending}\n{{"path": "pics/b.v2.JPEG", "text": "x"}}')
+    else:
+        table = write(source / "t.csv", f"path,text\npics/a.jpg{ending}\npics/b.v2.JPEG,x")
+    assert "a.jpg has no caption" in run("pack", table, tmp_path / "out", "--skip-missing").out
+    assert packed(tmp_path / "out") == [(jpeg(1), "x")]
+
+
+@pytest.mark.filterwarnings("always::streamdata.errors.DataWarning")
+def test_a_folder_with_a_table_does_not_quietly_pass_for_class_folders(run, source, tmp_path):
+    write(source / "annotations/captions.json", "{}")
+    refused = run("pack", source, tmp_path / "out")
+    assert refused.code == 1 and "annotations/captions.json is not read" in refused.err
+    write(source / "dogs/1.jpg", jpeg())
+    doubted = run("pack", source, tmp_path / "out")
+    assert "3 samples of 2 classes" in doubted.out and "captions.json is not read" in doubted.err
+
+
+def test_the_current_folder_is_not_replaced(run, source, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir(), monkeypatch.chdir(tmp_path / "here")
+    assert "Name a new folder" in run("pack", source, ".").err

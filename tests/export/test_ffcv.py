@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+from PIL import Image
 from torch.utils.data import Subset
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
@@ -201,3 +202,37 @@ def test_mistakes_are_named(export, tmp_path):
 def test_by_default_it_writes_to_the_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     assert write_ffcv_dataset(PAIRS).path == tmp_path / "dataset.ffcv"
+
+
+@pytest.mark.parametrize("source", [PAIRS, iter(PAIRS)], ids=["indexable", "iterable"])
+def test_indices_may_be_a_mask(export, source):
+    assert [label for *_, label in parse(export(source, indices=np.arange(25) >= 23))] == [22, 23]
+
+
+def test_an_iterable_may_reuse_its_array_and_close_its_files(export, tmp_path):
+    def items():
+        array = np.empty((1, 1, 3), np.uint8)
+        for level in range(3):
+            array[:] = level
+            yield array, level
+        with Image.open(write(tmp_path / "a.png", encode(Image.new("RGB", (1, 1), (3, 3, 3)), "PNG"))) as image:
+            yield image, 3
+
+    assert [(blob, label) for *_, blob, label in parse(export(items()))] == [(bytes([n] * 3), n) for n in range(4)]
+
+
+def test_few_large_images_of_an_iterable_wait_at_a_time(export, monkeypatch):
+    taken, waiting, add = [], [], ffcv_writer.FfcvWriter.add
+    monkeypatch.setattr(ffcv_writer.FfcvWriter, "add", lambda w, s: (waiting.append(len(taken) - w.count), add(w, s)))
+    items = ((taken.append(1) or np.zeros((2000, 3000, 3), np.uint8), 0) for _ in range(12))
+    assert export(items, max_resolution=8, num_workers=1).samples == 12
+    assert max(waiting) <= 3
+
+
+def test_a_link_is_written_through_and_a_url_is_refused(export, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out.ffcv").symlink_to(tmp_path / "scratch.ffcv")
+    export(PAIRS)
+    with pytest.raises(ValueError, match="Write to a local file"):
+        write_ffcv_dataset(PAIRS, write_path="memory://bucket/out.ffcv")
+    assert (len(parse("scratch.ffcv")), sorted(os.listdir())) == (25, ["out.ffcv", "scratch.ffcv"])
