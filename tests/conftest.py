@@ -16,6 +16,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Tests pass lambdas as transforms. Those that take `start_method` also run under spawn.
+multiprocessing.set_start_method("fork", force=True)
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path_factory, monkeypatch):

@@ -104,15 +104,17 @@ def _bad_samples(shard: Shard, required: set[str]) -> tuple[list[dict[str, str]]
                         decode_image(values[0])
                 except SampleError as error:
                     errors[row] = error.with_traceback(None)
-        if name in required or sum(_lacks(shard, row, name, error) for row, error in errors.items()) < shard.count:
+        if name in required or _has_field(shard, name, errors):
             causes |= errors
             present.add(name)
     return [{"key": shard.key(row), "cause": str(causes[row])} for row in sorted(causes)], present
 
 
-def _lacks(shard: Shard, row: int, name: str, error: SampleError) -> bool:
-    """A `label` in JSON that is no number is somebody's metadata."""
-    return isinstance(error, MissingFieldError) or (name == "label" and ".cls" not in map(str.lower, shard.fields(row)))
+def _has_field(shard: Shard, name: str, errors: dict[int, SampleError]) -> bool:
+    unreadable = [row for row, error in errors.items() if not isinstance(error, MissingFieldError)]
+    if name == "label" and not any(".cls" in map(str.lower, shard.fields(row)) for row in unreadable):
+        return shard.count - len(errors) > len(unreadable)  # In JSON, one that is seldom a number is metadata.
+    return len(errors) - len(unreadable) < shard.count
 
 
 def _damaged(shown: str, error: ShardError) -> Findings:

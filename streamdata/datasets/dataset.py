@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from streamdata.datasets.blend import Blend, Shares
-from streamdata.datasets.keep_list import select_keys
+from streamdata.datasets.keep_list import select_keys, warn_of_unsearched
 from streamdata.datasets.source import concatenate, read_rows
 from streamdata.errors import MissingFieldError, SampleError, warn
 from streamdata.formats.fields import NAMED_FIELDS
@@ -50,6 +50,8 @@ class Dataset:
 
     def select(self, indices: Iterable[int]) -> "Dataset":
         """The samples at `indices`, in that order; or where a mask of booleans is true."""
+        for source in self._blend.sources:
+            warn_of_unsearched(source, source.unsearched)
         for shard in (shard for source in self._blend.sources for shard in source.uncounted):
             warn(
                 f"Nothing says how many samples {shard.file.shown} held, so the indices after it have moved. "

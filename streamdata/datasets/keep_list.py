@@ -32,6 +32,7 @@ def select_keys(sources: Sequence[Source], keys: Iterable[str]) -> list[Source]:
         if source.selection is None:
             selected.append(Source(source.shards, np.flatnonzero(kept), unsearched))
         else:
+            warn_of_unsearched(source, unsearched)
             selected.append(source.select(np.flatnonzero(kept[source.selection])))
 
     if unmatched := wanted - found:
@@ -42,6 +43,15 @@ def select_keys(sources: Sequence[Source], keys: Iterable[str]) -> list[Source]:
             raise DataError(f"{problem}\nKeys here look like {example!r}; leading folders may be left out.")
         warn(problem)
     return selected
+
+
+def warn_of_unsearched(source: Source, numbers: Sequence[int]) -> None:
+    """For a subset within a subset, which a state cannot mend."""
+    for number in numbers:
+        warn(
+            f"The keys of {source.shards[number].file.shown} are unknown, so this subset is not the one that it "
+            "was before the shard was lost. For that, use a stored index or a STREAMDATA_CACHE from then."
+        )
 
 
 def _as_text(key: str | bytes) -> str:

@@ -70,4 +70,4 @@ def _remote(url: str, options: Mapping[str, Any]) -> Location:
     varying = (at for at, part in enumerate(parts) if "{" in part or (is_glob(part) and (at or "*" in part)))
     cut = next(varying, len(parts) - 1 if is_file else len(parts))
     folder = RemoteFolder(f"{protocol}://{'/'.join(parts[:cut])}", tail, options)
-    return Location(folder, expand_braces("/".join(parts[cut:])) if parts[cut:] else None)
+    return Location(folder, list(map(folder.name_of, expand_braces("/".join(parts[cut:])))) if parts[cut:] else None)

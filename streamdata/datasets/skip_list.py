@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping
+from urllib.parse import unquote
 
 from streamdata.errors import ConfigError, whole_number
 from streamdata.storage.folder import Folder
 from streamdata.storage.patterns import expand_braces
-from streamdata.storage.urls import is_url, redact
+from streamdata.storage.urls import is_http, is_url, redact
 
 Skips = Iterable[str | os.PathLike[str]] | Mapping[str, int] | str | os.PathLike[str] | None
 
@@ -27,15 +28,15 @@ class SkipList:
         """The names that the entries which match nothing listed would have in a folder."""
         names, base = [], folder.identify().rstrip("/") + "/"
         for entry in self._matches:
-            last = entry.rpartition("/")[2]
-            if any(_is_match(entry, folder, name) for name in listed if name.endswith(last)):
+            if any(_is_match(entry, folder, name) for name in listed):
                 continue
             if (path := _absolute(entry)).startswith(base):
                 names.append(path.removeprefix(base))
-            elif is_only_folder and not (is_url(entry) or os.path.isabs(entry)):
+            elif not (is_url(entry) or os.path.isabs(entry)):
                 # The entry may begin with the end of the folder's own path.
                 cuts = [at + 1 for at, character in enumerate(entry) if character == "/"]
-                names.append(entry[max((cut for cut in cuts if base.endswith(f"/{entry[:cut]}")), default=0) :])
+                cut = max((cut for cut in cuts if base.endswith(f"/{entry[:cut]}")), default=0)
+                names += [entry[cut:]] if cut or is_only_folder else []
         return list(dict.fromkeys(names))
 
     def entries_for(self, folder: Folder, name: str) -> list[str]:
@@ -59,7 +60,10 @@ def _absolute(entry: str) -> str:
 
 
 def _is_match(entry: str, folder: Folder, name: str) -> bool:
-    if entry.rpartition("/")[2] != name.rpartition("/")[2] and "::" not in entry:
+    last = name.rpartition("/")[2]
+    if last not in entry and last not in unquote(entry):  # Cheap, for folders of 200,000.
         return False
     path = folder.identify(name)
+    if is_http(path) and f"/{unquote(folder.identify())}/{name}".endswith(f"/{unquote(entry)}"):
+        return True
     return path.endswith(f"/{entry}") or path == _absolute(entry) or entry == folder.show(name)

@@ -73,12 +73,15 @@ def survey(
     """
     folder, patterns = location.folder, location.patterns
     listing = _list(location)
-    present = [*(listing or ()), *(gone(listing or ()) if gone else ())]
+    removed = gone(listing or ()) if gone else []
+    present = [*(listing or ()), *removed]
     names = present if patterns is None else _expand(folder, patterns, present)
     directories = {"", *map(posixpath.dirname, names), *([split] if split else [])}
     side_files = SideFiles(folder, listing, directories, use_index=use_index)
     if patterns is None:
-        names = sorted(filter(keep, {*present, *side_files.missing_among(present)}), key=natural_key)
+        missing = set(side_files.missing_among(present))
+        misplaced = {name for name in removed if any(promised.endswith(f"/{name}") for promised in missing)}
+        names = sorted(filter(keep, {*present, *missing} - misplaced), key=natural_key)
         if not names and listing is None:
             raise NotFoundError(
                 f"{folder.show()} cannot be listed.\nName its shards by a range: {folder.show('{00000..00099}.tar')}"

@@ -37,8 +37,11 @@ def read_table(text: str, shown: Path, columns: Columns) -> Iterator[Row]:
     lines = list(io.StringIO(text, newline=""))
     separator, first, width, (path_at, caption_at) = _layout(lines, shown, columns)
     for number, cells in _rows(lines, first, separator, shown):
-        if not any(cell.strip() for cell in cells) or columns.find(cells) == (path_at, caption_at):
+        found = columns.find(cells)
+        if not any(cell.strip() for cell in cells) or found == (path_at, caption_at):
             continue
+        if found and found[0] == path_at:
+            raise ConfigError(f"{shown}, line {number}, is a header with other columns.\nPack each table by itself.")
         if any(cell.strip() for cell in cells[width:]):
             raise ConfigError(
                 f"{shown}, line {number}, has more cells than the header.\nQuote a caption that holds {separator!r}."
@@ -46,7 +49,7 @@ def read_table(text: str, shown: Path, columns: Columns) -> Iterator[Row]:
         cells += [""] * (width - len(cells))
         if not cells[path_at].strip():
             raise ConfigError(f"{shown}, line {number}, lacks its path.\nComplete it, or remove it.")
-        yield cells[path_at].strip(), cells[caption_at].replace("\r\n", "\n") or None
+        yield cells[path_at].strip(), cells[caption_at].replace("\r\n", "\n")
 
 
 def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[Row]:

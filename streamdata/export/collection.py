@@ -51,7 +51,7 @@ def _grouped(rows: Iterable[Row], source: Path, columns: Columns) -> list[Pictur
     pictures: dict[str, Picture] = {}
     for path, caption in rows:
         name = path.replace("\\", "/")
-        pictures.setdefault(name, Picture(name)).captions.extend([] if caption is None else [caption])
+        pictures.setdefault(name, Picture(name)).captions.extend([caption] if caption and caption.strip() else [])
     if pictures and not any(picture.captions for picture in pictures.values()):
         raise no_columns(str(source), columns)
     return list(pictures.values())

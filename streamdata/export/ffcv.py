@@ -87,13 +87,11 @@ def write_ffcv_dataset(
     kernel.warn_if_slow()
     cpus = host.usable_cpus()
     workers = cpus if num_workers == -1 else min(whole_number("num_workers", num_workers), cpus)  # -1 as in FFCV.
-    chosen = None if indices is None else as_indices(indices)
-    if remote is None:
-        feed = feed_of(dataset, chosen)
-    elif chosen is None:
+    if remote is not None and indices is None:
         feed = feed_of_shards(remote, Catalog(None, None, storage_options), cache_or_default(cache))
     else:
-        feed = feed_of(open_dataset(remote, storage_options=storage_options, cache=cache), chosen)
+        source = dataset if remote is None else open_dataset(remote, storage_options=storage_options, cache=cache)
+        feed = feed_of(source, None if indices is None else as_indices(indices, source))
 
     path = Path(tempfile.gettempdir(), "dataset.ffcv") if write_path is None else Path(write_path).expanduser()
     chunks = _chunks(feed, whole_number("chunk_size", chunk_size, 1))

@@ -1,7 +1,7 @@
 """Everything that can be exported, as cheap tasks and a way to load them in a worker."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -38,10 +38,13 @@ class Feed:
     weigh: Callable[[Any], int] = lambda task: 0  # The bytes that a task holds while it waits.
 
 
-def as_indices(indices: Iterable[int]) -> list[int]:
+def as_indices(indices: Iterable[int], dataset: Any) -> list[int]:
     array = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
         raise TypeError("indices is a flat sequence of integers, or a mask of booleans.")
+    is_sized = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+    if array.dtype == bool and is_sized and len(array) != len(dataset):
+        raise IndexError(f"indices is a mask of {len(array):,} booleans, for {len(dataset):,} samples.")
     return (np.flatnonzero(array) if array.dtype == bool else array).tolist()
 
 

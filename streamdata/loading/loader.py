@@ -163,6 +163,8 @@ class Loader:
             remedy = "name any shard that is damaged or gone in skip_shards"
             if counts := counts_learnt(self._dataset._blend, blend):
                 remedy = f"give the counts that the state implies: skip_shards={counts}"
+            elif blend is not self._dataset._blend and any(source.selection is not None for source in blend.sources):
+                remedy = "if its keys came from a skipped shard, use a stored index or a STREAMDATA_CACHE that has them"
             raise StateError(
                 f"The state (there) was saved from other data than this loader has (here): {'; '.join(found)}.\n"
                 f"Open the same data, and {remedy}."

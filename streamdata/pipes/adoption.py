@@ -20,10 +20,11 @@ def adopt(paths: Any, start: Callable[[Iterable[Any]], Pipe]) -> Pipe:
         return adopt(paths.datapipe, start).shuffle(buffer_size=paths.buffer_size).set_shuffle(paths._enabled)
     if isinstance(paths, IterDataPipe):
         steps = graph_settings.get_all_graph_pipes(graph.traverse_dps(paths))
-        if any(isinstance(step, torch_pipes.ShardingFilter | ShardingFilter) for step in steps):
+        # Read once, such a pipe would give each rank another order, or all of them the same share.
+        if any(isinstance(step, torch_pipes.ShardingFilter | torch_pipes.Shuffler | ShardingFilter) for step in steps):
             raise TypeError(
-                f"FileOpener cannot shard paths through {type(paths).__name__}.\n"
-                "Put sharding_filter() last, or after webdataset()."
+                f"FileOpener cannot shuffle or shard paths through {type(paths).__name__}.\n"
+                "Put shuffle() and sharding_filter() last, or after webdataset()."
             )
     return start(paths)
 

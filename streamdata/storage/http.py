@@ -22,7 +22,6 @@ from streamdata.storage.urls import redact, split_tail
 
 _OPTIONS = ("auth", "cert", "cookies", "headers", "proxies", "verify")
 _LINK = re.compile(r"""href\s*=\s*["']([^"'?#]+)["']""", re.IGNORECASE)
-_MISREAD = re.compile(r"[?#]|%(?=[0-9a-fA-F]{2})")
 _DEEPEST = 8
 
 _thread = threading.local()
@@ -59,14 +58,12 @@ class HttpTransport:
             links = {unquote(urljoin(folder, html.unescape(link))) for link in _LINK.findall(response.text)}
         listing: Listing = {}
         for name in (link.removeprefix(unquote(folder)) for link in links if link.startswith(unquote(folder))):
-            if not name or is_hidden(name):
+            if not name or is_hidden(name) or name == "lost+found/":
                 continue
-            # Names are as on the server's disk, so that side files know them, but for what a URL would misread.
-            name = _MISREAD.sub(lambda found: quote(found[0]), name)
             if not name.endswith("/"):
                 listing[name] = None
             elif levels > 1:
-                if (inner := self._list(folder + name, query, levels - 1)) is None:
+                if (inner := self._list(folder + quote(name), query, levels - 1)) is None:
                     raise StorageError(
                         f"{redact(folder + name)} cannot be listed, though the folder above links to it.\n"
                         "Allow that on the server, or name the shards by a range."

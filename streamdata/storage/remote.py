@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
 from streamdata.storage.folder import Listing, Stamp
 from streamdata.storage.http import HttpTransport
+from streamdata.storage.patterns import is_glob
 from streamdata.storage.retry import Retries
 from streamdata.storage.transport import FsspecTransport, Transport, UnconfirmedEnd
 from streamdata.storage.urls import is_http, redact
@@ -16,19 +18,35 @@ _END_OF_TAR = bytes(1024)
 
 
 class RemoteFolder:
-    """Retries what its transport fails at. The URL's tail and the options never leave this object."""
+    """Retries what its transport fails at. The URL's tail and the options never leave this object.
+
+    Names are as on the server's disk, without a URL's escapes, so that side files and states know them.
+    """
 
     is_remote = True
 
     def __init__(self, head: str, tail: str, options: Mapping[str, Any]) -> None:
         self._head = head if head.endswith("/") else head + "/"
         self._tail = tail
+        self._spellings: dict[str, str] = {}
         self._shown = redact(self._head), redact(tail) if tail.startswith("::") else ""
         self._transport: Transport = (HttpTransport if is_http(head) else FsspecTransport)(options)
         self._secrets = sorted(filter(None, [tail, *_texts_in(options)]), key=len, reverse=True)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, RemoteFolder) and self._url("") == other._url("")
+        return isinstance(other, RemoteFolder) and (self._url(""), self._spellings) == (
+            other._url(""),
+            other._spellings,
+        )
+
+    def name_of(self, written: str) -> str:
+        """From the end of a URL, which is still requested as it was written: a signature may cover that."""
+        if not is_http(self._head):
+            return written
+        name = written if is_glob(unquote(written)) and not is_glob(written) else unquote(written)
+        if quote(name) != written:
+            self._spellings[name] = written
+        return name
 
     def show(self, name: str = "") -> str:
         head, archive = self._shown
@@ -69,7 +87,8 @@ class RemoteFolder:
             retries.wait_or_raise(failure)
 
     def _url(self, name: str) -> str:
-        return self._head + name + self._tail
+        written = (self._spellings.get(name) or quote(name)) if is_http(self._head) else name
+        return self._head + written + self._tail
 
     def _retried(self, name: str, attempt: Callable[[str], T]) -> T:
         retries = Retries(self.show(name), self._secrets)

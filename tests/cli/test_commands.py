@@ -159,7 +159,12 @@ def test_check_expects_the_fields_that_the_dataset_has_and_no_others(run, tmp_pa
     def causes(*source):
         return [bad["cause"] for bad in run("check", *source, "--json").facts["bad_samples"]]
 
+    def labelled(name):
+        return {"jpg": jpeg(), "json": f'{{"label": "{name}"}}'}
+
     write_tar(tmp_path / "d/0.tar", [("a.jpg", jpeg()), ("a.txt", "x"), ("a.json", '{"label": "cat"}')])
+    write_tar(tmp_path / "e/0.tar", [(f"{n}.{x}", v) for n in ("cat", "dog", "747") for x, v in labelled(n).items()])
+    assert causes(tmp_path / "e") == []
     assert causes(tmp_path / "d") == []
     registry = write(tmp_path / "r.yaml", "png: {root: d, image: .png}\nalt: {root: d, text: .alt}")
     assert causes("png", "alt", "--root", tmp_path, "--registry", registry) == ["it has no image", "it has no text"]

@@ -69,6 +69,7 @@ def test_quotes_in_a_plain_tsv_swallow_no_row(run, source, tmp_path):
         ('path,caption\npics/a.jpg,"open\npics/b.v2.JPEG,x\n', "not valid CSV"),
         ("path,caption\n,x\n", "line 2, lacks its path"),
         ("path,caption\npics/a.jpg\npics/b.v2.JPEG,x\n", "a.jpg has no caption"),
+        ("path,title,caption\npath,caption,title\n", "line 2, is a header with other columns"),
         ("id,url,alt\n1,pics/a.jpg,x\n", "--path-column"),
         ("path,caption\npics/a.jpg,x\ngone.jpg,y\n", "gone.jpg does not exist"),
     ],
@@ -129,7 +130,7 @@ def test_a_repeated_header_is_passed_over_but_not_a_row_with_its_words(run, sour
     assert [text for _, text in packed(tmp_path / "out")] == ["Text", "title"]
 
 
-@pytest.mark.parametrize("ending", [",", "", ', "text": null}', ', "text": []}', "}"])
+@pytest.mark.parametrize("ending", [",", ", ", "", ', "text": ""}', ', "text": null}', ', "text": []}', "}"])
 def test_a_row_without_a_caption_can_be_skipped(run, source, tmp_path, ending):
     if ending.endswith("}"):
         table = write(source / "t.jsonl", f'{{"path": "pics/a.jpg"{ending}\n{{"path": "pics/b.v2.JPEG", "text": "x"}}')

@@ -209,6 +209,11 @@ def test_indices_may_be_a_mask(export, source):
     assert [label for *_, label in parse(export(source, indices=np.arange(25) >= 23))] == [22, 23]
 
 
+def test_a_mask_of_another_length_is_refused(export):
+    with pytest.raises(IndexError, match="3 booleans, for 25 samples"):
+        export(PAIRS, indices=[True, False, True])
+
+
 def test_an_iterable_may_reuse_its_array_and_close_its_files(export, tmp_path):
     def items():
         array = np.empty((1, 1, 3), np.uint8)

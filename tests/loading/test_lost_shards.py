@@ -111,3 +111,25 @@ def test_stand_ins_seldom_meet_in_a_batch_even_with_half_a_window_lost(tmp_path,
     data = open_dataset(write_shards(tmp_path, [50] * 20), skip_shards={"00003.tar": 50, "00011.tar": 50})
     batches = [batch.tolist() for batch in Loader(data, 100, fields="label", shuffle=order, num_workers=0)]
     assert len(batches) == 10 and sum(100 - len(set(batch)) for batch in batches) <= most
+
+
+def test_a_removed_shard_is_found_by_its_end_in_a_side_file_or_in_a_list_of_folders(tmp_path):
+    folders = [write_shards(tmp_path / "all" / name, [2, 3], name=name + "{}.tar") for name in "xy"]
+    write(folders[1] / "sizes.json", '{"y0.tar": 2, "y1.tar": 3}')
+    (folders[1] / "y1.tar").unlink()
+    assert len(open_dataset(tmp_path / "all", skip_shards=["y1.tar"])) == 10
+    (folders[1] / "sizes.json").unlink()
+    assert len(open_dataset(folders, skip_shards={"y/y1.tar": 3})) == 10
+
+
+@pytest.mark.filterwarnings("ignore:.*keys match no sample")
+@pytest.mark.parametrize(
+    "derive",
+    [lambda data: data.select(range(50)).select_keys(EVEN), lambda data: data.select_keys(EVEN).select(range(15))],
+)
+def test_a_subset_within_a_subset_asks_for_the_lost_keys(shards, new_node, derive):
+    state = Loader(derive(open_dataset(shards))).state_dict()
+    Loader(derive(open_dataset(shards, skip_shards=["00003.tar"]))).load_state_dict(state)
+    new_node()
+    with pytest.warns(DataWarning, match="keys of .* are unknown"), pytest.raises(DataError, match="stored index"):
+        Loader(derive(open_dataset(shards, skip_shards={"00003.tar": 17}))).load_state_dict(state)

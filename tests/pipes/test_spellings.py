@@ -40,9 +40,10 @@ def test_torchs_own_filter_can_be_told_its_rank_afterwards(shards):
     assert labels_from(files) == list(range(20, 38))
 
 
-def test_sharding_that_cannot_be_followed_is_refused(shards):
-    with pytest.raises(TypeError, match=r"Put sharding_filter\(\) last"):
-        FileOpener(wrapped(shards).sharding_filter().map(str), mode="b")
+@pytest.mark.parametrize("step", ["shuffle", "sharding_filter"])
+def test_a_step_that_cannot_be_followed_is_refused(shards, step):
+    with pytest.raises(TypeError, match=r"sharding_filter\(\) last"):
+        FileOpener(getattr(wrapped(shards), step)().map(str), mode="b")
 
 
 def test_after_a_filter_on_members_there_is_no_false_length(shards):

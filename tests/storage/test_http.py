@@ -6,15 +6,18 @@ import signal
 import sys
 import threading
 import traceback
+import warnings
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import pytest
 
 from streamdata import DataError, DataWarning, Loader, Order, build_dataloader, open_dataset, write_ffcv_dataset
 from streamdata.cli.main import main
 from streamdata.storage import retry
+from streamdata.storage.remote import RemoteFolder
 from streamdata.storage.urls import redact, split_locations
 from tests.support.ranks import AUGMENT, global_batches, labels, loaders
 from tests.support.server import FAULTS
@@ -164,13 +167,25 @@ def test_redaction_keeps_what_names_the_object():
     )
 
 
-@pytest.mark.parametrize("name", ["lang=en/a b+c.tar", "é#1?.tar", "100%25.tar"])
-@pytest.mark.filterwarnings("ignore:Nothing in .* says how many")
-def test_a_name_that_links_escape_is_one_shard(server, tmp_path, name):
-    write_tar(tmp_path / "www/odd" / name, samples(range(3)))
-    if name.startswith("lang"):
-        main(["index", "--store", str(tmp_path / "www/odd")])
-    assert [sample["label"] for sample in open_dataset(f"{server.url}/odd")] == [0, 1, 2]
+@pytest.mark.parametrize("name", ["lang=en/a b+c.tar", "é#1.tar", "100%25.tar", "top 10%-1.tar"])
+def test_a_name_that_urls_escape_is_the_shard_that_it_is_on_disk(server, tmp_path, name):
+    folder = write_tar(tmp_path / "www/my data" / name, samples(range(3))).parents[name.count("/")]
+    main(["index", "--store", str(folder)])
+    url, state = f"{server.url}/my%20data", Loader(open_dataset(folder)).state_dict()
+    for source in (url, f"{url}/{quote(name)}", f"{url}/{quote(name[:-5])}*.tar"):
+        if source == url or "/" not in name:
+            Loader(open_dataset(source)).load_state_dict(state)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Nothing in .* says how many")
+            assert [sample["label"] for sample in open_dataset(source)] == [0, 1, 2]
+    skipping = open_dataset(url, skip_shards=[f"{url}/{quote(name)}"])
+    assert (len(skipping), labels(loaders(skipping, 3, 1, shuffle=False))) == (3, [])
+
+
+def test_a_name_is_requested_as_it_was_written():
+    folder = RemoteFolder("http://127.0.0.1/o", "?sig=1", {})
+    for written in ("a%2Fb.tar", "a+b=c.tar", "a%20b.tar", "%5B1%5D.tar"):
+        assert folder._url(folder.name_of(written)) == f"http://127.0.0.1/o/{written}?sig=1"
 
 
 @pytest.mark.parametrize("status", ["403", "404"])
