@@ -11,35 +11,41 @@ from tiny_clip import IMAGE_SIZE, TinyClip, tokenize
 
 from streamdata import Loader, build_preprocess, open_dataset
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("shards")
-parser.add_argument("checkpoint")
-args = parser.parse_args()
 
-dist.init_process_group("gloo")
-model = TinyClip().eval()
-model.load_state_dict(torch.load(args.checkpoint, weights_only=True)["model"])
-loader = Loader(
-    open_dataset(args.shards),
-    batch_size=32,
-    image_transform=build_preprocess(IMAGE_SIZE),
-    text_transform=tokenize,
-    fields=("image", "text"),
-    shuffle=False,
-    num_workers=2,
-)
-with torch.no_grad():
-    own = [(*model(images, tokens), tokens) for images, tokens in loader]
-image_features, text_features, tokens = (loader.gather(torch.cat(column)) for column in zip(*own))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shards")
+    parser.add_argument("checkpoint")
+    args = parser.parse_args()
 
-if dist.get_rank() == 0:
-    # Images that share a caption share its one candidate, so that no tie decides a rank.
-    captions, right = tokens.unique(dim=0, return_inverse=True)
-    first_with = torch.zeros(len(captions), dtype=torch.int64).scatter_reduce(
-        0, right, torch.arange(len(right)), "amin", include_self=False
+    dist.init_process_group("gloo")
+    model = TinyClip().eval()
+    model.load_state_dict(torch.load(args.checkpoint, weights_only=True)["model"])
+    loader = Loader(
+        open_dataset(args.shards),
+        batch_size=32,
+        image_transform=build_preprocess(IMAGE_SIZE),
+        text_transform=tokenize,
+        fields=("image", "text"),
+        shuffle=False,
+        num_workers=2,
     )
-    scores = image_features @ text_features[first_with].T
-    ranks = (scores > scores.gather(1, right[:, None])).sum(1)
-    recalls = ", ".join(f"R@{k} {(ranks < k).float().mean():.4f}" for k in (1, 5))
-    print(f"{len(ranks):,} images, {len(captions):,} captions: {recalls}")
-dist.destroy_process_group()
+    with torch.no_grad():
+        own = [(*model(images, tokens), tokens) for images, tokens in loader]
+    image_features, text_features, tokens = (loader.gather(torch.cat(column)) for column in zip(*own))
+
+    if dist.get_rank() == 0:
+        # Images that share a caption share its one candidate, so that no tie decides a rank.
+        captions, right = tokens.unique(dim=0, return_inverse=True)
+        first_with = torch.zeros(len(captions), dtype=torch.int64).scatter_reduce(
+            0, right, torch.arange(len(right)), "amin", include_self=False
+        )
+        scores = image_features @ text_features[first_with].T
+        ranks = (scores > scores.gather(1, right[:, None])).sum(1)
+        recalls = ", ".join(f"R@{k} {(ranks < k).float().mean():.4f}" for k in (1, 5))
+        print(f"{len(ranks):,} images, {len(captions):,} captions: {recalls}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

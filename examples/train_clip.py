@@ -15,54 +15,58 @@ from torch.nn import functional as F
 
 from streamdata import ImageTransform, Loader, RandomResizedCrop, open_dataset
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("shards")
-parser.add_argument("checkpoint", type=Path)
-parser.add_argument("--epochs", type=int, default=3)
-parser.add_argument("--global-batch", type=int, default=48)
-args = parser.parse_args()
 
-dist.init_process_group("gloo")
-torch.manual_seed(0)
-model = TinyClip()
-optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
-loader = Loader(
-    open_dataset(args.shards),
-    batch_size=args.global_batch // dist.get_world_size(),
-    image_transform=ImageTransform(IMAGE_SIZE, crop=RandomResizedCrop(scale=(0.9, 1))),
-    text_transform=tokenize,
-    fields=("image", "text"),
-    num_workers=2,
-)
-parts = {"model": model, "optimizer": optimizer, "loader": loader}
-if args.checkpoint.exists():
-    for name, state in torch.load(args.checkpoint, weights_only=True).items():
-        parts[name].load_state_dict(state)
-loader.verify_ranks()
-parallel = torch.nn.parallel.DistributedDataParallel(model)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shards")
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--global-batch", type=int, default=48)
+    args = parser.parse_args()
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = TinyClip()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    loader = Loader(
+        open_dataset(args.shards),
+        batch_size=args.global_batch // dist.get_world_size(),
+        image_transform=ImageTransform(IMAGE_SIZE, crop=RandomResizedCrop(scale=(0.9, 1))),
+        text_transform=tokenize,
+        fields=("image", "text"),
+        num_workers=2,
+    )
+    parts = {"model": model, "optimizer": optimizer, "loader": loader}
+    if args.checkpoint.exists():
+        for name, state in torch.load(args.checkpoint, weights_only=True).items():
+            parts[name].load_state_dict(state)
+    loader.verify_ranks()
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+
+    def save() -> None:
+        """The loader's state is the same on every rank, so one of them saves it."""
+        if dist.get_rank() == 0:
+            torch.save({name: part.state_dict() for name, part in parts.items()}, f"{args.checkpoint}.partial")
+            os.replace(f"{args.checkpoint}.partial", args.checkpoint)
+
+    for epoch in range(loader.state_dict()["epoch"], args.epochs):
+        loader.set_epoch(epoch)
+        losses = []
+        for images, tokens in loader:
+            image_features, text_features = (torch.cat(all_gather(features)) for features in parallel(images, tokens))
+            logits, pairs = 15 * image_features @ text_features.T, torch.arange(len(image_features))
+            loss = (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+            if len(losses) % 20 == 0:
+                save()
+        save()
+        if losses and dist.get_rank() == 0:
+            print(f"epoch {epoch}: loss {sum(losses) / len(losses):.3f}")
+    dist.destroy_process_group()
 
 
-def save() -> None:
-    """The loader's state is the same on every rank, so one of them saves it."""
-    if dist.get_rank() == 0:
-        torch.save({name: part.state_dict() for name, part in parts.items()}, f"{args.checkpoint}.partial")
-        os.replace(f"{args.checkpoint}.partial", args.checkpoint)
-
-
-for epoch in range(loader.state_dict()["epoch"], args.epochs):
-    loader.set_epoch(epoch)
-    losses = []
-    for images, tokens in loader:
-        image_features, text_features = (torch.cat(all_gather(features)) for features in parallel(images, tokens))
-        logits, pairs = 15 * image_features @ text_features.T, torch.arange(len(image_features))
-        loss = (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-        if len(losses) % 20 == 0:
-            save()
-    save()
-    if losses and dist.get_rank() == 0:
-        print(f"epoch {epoch}: loss {sum(losses) / len(losses):.3f}")
-dist.destroy_process_group()
+if __name__ == "__main__":
+    main()
