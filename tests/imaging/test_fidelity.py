@@ -85,6 +85,7 @@ def test_sizes_and_offsets_round_as_torchvisions_do(width, height, size, border,
     assert error(ours, reference(size, size + border, T.InterpolationMode(mode))(image)) <= 0.25
 
 
+@pytest.mark.skipif(int(Image.__version__.split(".")[0]) < 13, reason="needs Pillow 13's order of passes")
 @given(st.integers(1, 200), st.integers(1, 200), st.integers(0, 1000))
 def test_a_random_crop_is_its_box_cropped_resized_and_flipped(width, height, key):
     image = noise(key, width, height)
