@@ -52,11 +52,11 @@ class Dataset:
         """The samples at `indices`, in that order; or where a mask of booleans is true."""
         for source in self._blend.sources:
             warn_of_unsearched(source, source.unsearched)
-        for shard in (shard for source in self._blend.sources for shard in source.uncounted):
-            warn(
-                f"Nothing says how many samples {shard.file.shown} held, so the indices after it have moved. "
-                f"To keep them, give its count: skip_shards={{{shard.file.shown!r}: count}}."
-            )
+            for shown in (shard.file.shown for shard in source.skipped.values() if not shard.is_counted):
+                warn(
+                    f"Nothing says how many samples {shown} held, so the indices after it have moved. "
+                    f"To keep them, give its count: skip_shards={{{shown!r}: count}}."
+                )
         samples = self._blend.in_dataset_order(self._positions(indices))
         return self._like(Blend([concatenate(self._blend.sources).select(samples)]))
 

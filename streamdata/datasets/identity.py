@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.skipped_shard import SkippedShard
 from streamdata.datasets.source import Source
 from streamdata.order.hashing import Ints
 from streamdata.storage.files import digest
@@ -30,7 +29,7 @@ def identify(blend: Blend) -> Identity:
 
 
 def _identify(source: Source, quota: int) -> dict[str, Any]:
-    selection, skipped = source.selection, skipped_shards(source)
+    selection, skipped = source.selection, source.skipped
     identity = {
         "shards": len(source.shards),
         "names": digest(*(shard.file.name for shard in source.shards)),
@@ -59,13 +58,10 @@ def differences(there: Identity, here: Identity) -> list[str]:
         # Which samples of a lost shard a keep-list took cannot be known, but how many of each shard can.
         if (theirs.get("has_guesses") or ours.get("has_guesses")) and theirs.get("spread") == ours.get("spread"):
             differing = [aspect for aspect in differing if aspect != "subset"]
-        for aspect in differing[:1]:
+        if differing:
+            aspect = differing[0]
             found.append(where + _ASPECTS[aspect].format(theirs[aspect], ours[aspect]))
     return found
-
-
-def skipped_shards(source: Source) -> dict[int, SkippedShard]:
-    return {at: shard for at, shard in enumerate(source.shards) if isinstance(shard, SkippedShard)}
 
 
 def _fingerprint(numbers: Ints) -> str:

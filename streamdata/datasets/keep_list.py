@@ -8,6 +8,7 @@ import numpy as np
 from streamdata.datasets.skipped_shard import SkippedShard
 from streamdata.datasets.source import Source
 from streamdata.errors import DataError, warn
+from streamdata.storage.patterns import after_slashes
 
 
 def select_keys(sources: Sequence[Source], keys: Iterable[str]) -> list[Source]:
@@ -15,14 +16,14 @@ def select_keys(sources: Sequence[Source], keys: Iterable[str]) -> list[Source]:
     if isinstance(keys, str | bytes | os.PathLike):
         raise TypeError("select_keys takes many keys. For a file of them, pass its lines.")
     wanted = {_as_text(key) for key in keys} - {""}
-    folders = {key[:end] for key in {key.rpartition("/")[0] + "/" for key in wanted} for end in _after_slashes(key)}
+    folders = {key[:end] for key in {key.rpartition("/")[0] + "/" for key in wanted} for end in after_slashes(key)}
     found: set[str] = set()
     selected = []
     for source in sources:
         kept, unsearched = np.zeros(source.starts[-1], bool), []
         for number, (shard, start) in enumerate(zip(source.shards, source.starts.tolist())):
             paths = (f"{shard.file.shown}/", f"{shard.file.folder.identify(shard.file.name)}/")
-            prefixes = {path[cut:] for path in paths for cut in (0, *_after_slashes(path))} & folders
+            prefixes = {path[cut:] for path in paths for cut in (0, *after_slashes(path))} & folders
             stems = list(shard.stems())
             unsearched += [number] if isinstance(shard, SkippedShard) and not stems else []
             for prefix in ("", *prefixes):
@@ -59,7 +60,3 @@ def _as_text(key: str | bytes) -> str:
     if not isinstance(key, str | bytes):
         raise TypeError(f"A key is a text, not {key!r}. For positions, use select.")
     return (key if isinstance(key, str) else key.decode()).rstrip("\r\n").removeprefix("\ufeff")
-
-
-def _after_slashes(text: str) -> list[int]:
-    return [at + 1 for at, character in enumerate(text) if character == "/"]

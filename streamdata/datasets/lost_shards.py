@@ -10,29 +10,34 @@ from typing import Any
 import numpy as np
 
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.identity import Identity, skipped_shards
+from streamdata.datasets.identity import Identity
 from streamdata.datasets.source import Source
 from streamdata.order.hashing import Ints
 
 
 def as_when_saved(blend: Blend, saved: Identity) -> Blend:
-    if len(saved) != len(blend.sources) or not any(source.is_skipped.any() for source in blend.sources):
+    if len(saved) != len(blend.sources) or not any(source.skipped for source in blend.sources):
         return blend
     return Blend([_as_then(source, then) for source, then in zip(blend.sources, saved)], blend.shares)
 
 
-def counts_learnt(before: Blend, after: Blend) -> dict[str, int]:
-    """What `as_when_saved` has found out, in the form that `skip_shards` takes."""
-    return {
+def remedy_for(before: Blend, after: Blend) -> str:
+    """What may help if a state is refused even after `as_when_saved`."""
+    counts = {
         shard.file.shown: new.shards[at].count
         for old, new in zip(before.sources, after.sources)
-        for at, shard in skipped_shards(old).items()
+        for at, shard in old.skipped.items()
         if not shard.is_counted and new.shards[at].count
     }
+    if counts:
+        return f"give the counts that the state implies: skip_shards={counts}"
+    if after is not before and any(source.selection is not None for source in after.sources):
+        return "if its keys came from a skipped shard, use a stored index or a STREAMDATA_CACHE that has them"
+    return "name any shard that is damaged or gone in skip_shards"
 
 
 def _as_then(source: Source, then: dict[str, Any]) -> Source:
-    shards, skipped = list(source.shards), skipped_shards(source)
+    shards, skipped = list(source.shards), source.skipped
     counts = {at: then["skipped"].get(str(at), shard.count) for at, shard in skipped.items()}
     unexplained = then["samples"] - source.starts[-1] - sum(counts[at] - skipped[at].count for at in counts)
     if new := [at for at in skipped if str(at) not in then["skipped"]]:

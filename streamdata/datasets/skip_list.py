@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from streamdata.errors import ConfigError, whole_number
 from streamdata.storage.folder import Folder
-from streamdata.storage.patterns import expand_braces
+from streamdata.storage.patterns import after_slashes, expand_braces
 from streamdata.storage.urls import is_http, is_url, redact
 
 Skips = Iterable[str | os.PathLike[str]] | Mapping[str, int] | str | os.PathLike[str] | None
@@ -34,8 +34,7 @@ class SkipList:
                 names.append(path.removeprefix(base))
             elif not (is_url(entry) or os.path.isabs(entry)):
                 # The entry may begin with the end of the folder's own path.
-                cuts = [at + 1 for at, character in enumerate(entry) if character == "/"]
-                cut = max((cut for cut in cuts if base.endswith(f"/{entry[:cut]}")), default=0)
+                cut = max((cut for cut in after_slashes(entry) if base.endswith(f"/{entry[:cut]}")), default=0)
                 names += [entry[cut:]] if cut or is_only_folder else []
         return list(dict.fromkeys(names))
 

@@ -44,9 +44,10 @@ class Source:
         numbers, rows = self.find(indices)
         return [(self.shards[number], row) for number, row in zip(numbers.tolist(), rows.tolist())]
 
-    @property
-    def uncounted(self) -> list[Shard]:
-        return [shard for shard in self.shards if isinstance(shard, SkippedShard) and not shard.is_counted]
+    @cached_property
+    def skipped(self) -> dict[int, SkippedShard]:
+        """By their numbers."""
+        return {at: shard for at, shard in enumerate(self.shards) if isinstance(shard, SkippedShard)}
 
     @cached_property
     def layout(self) -> Layout:

@@ -9,8 +9,8 @@ import torch
 
 from streamdata.datasets.dataset import Dataset
 from streamdata.datasets.ffcv_shard import FfcvShard
-from streamdata.datasets.identity import Identity, differences, identify, skipped_shards
-from streamdata.datasets.lost_shards import as_when_saved, counts_learnt
+from streamdata.datasets.identity import Identity, differences, identify
+from streamdata.datasets.lost_shards import as_when_saved, remedy_for
 from streamdata.errors import StateError, warn, whole_number
 from streamdata.loading import collectives, host, ordering
 from streamdata.loading.bad_samples import BadSample, Ledger
@@ -160,14 +160,9 @@ class Loader:
         blend = as_when_saved(self._dataset._blend, saved.data)
         identity = self._identify() if blend is self._dataset._blend else identify(blend)
         if found := differences(saved.data, identity):
-            remedy = "name any shard that is damaged or gone in skip_shards"
-            if counts := counts_learnt(self._dataset._blend, blend):
-                remedy = f"give the counts that the state implies: skip_shards={counts}"
-            elif blend is not self._dataset._blend and any(source.selection is not None for source in blend.sources):
-                remedy = "if its keys came from a skipped shard, use a stored index or a STREAMDATA_CACHE that has them"
             raise StateError(
                 f"The state (there) was saved from other data than this loader has (here): {'; '.join(found)}.\n"
-                f"Open the same data, and {remedy}."
+                f"Open the same data, and {remedy_for(self._dataset._blend, blend)}."
             )
         is_mid_epoch = 0 < saved.point.samples_delivered < len(blend)
         self._shuffle = ordering.resume(saved.shuffle, self._order, self._world_size, is_mid_epoch=is_mid_epoch)
@@ -187,7 +182,7 @@ class Loader:
         """Raises on every rank unless all see the same data with the same settings. Every rank calls it."""
         settings = {
             "data": self._identify(),
-            "skip_shards": [s.file.name for one in self._dataset._blend.sources for s in skipped_shards(one).values()],
+            "skip_shards": [s.file.name for one in self._dataset._blend.sources for s in one.skipped.values()],
             **asdict(self._steps(0)),
             **asdict(self._shuffle),
             **self._progress.next_start(len(self._dataset))._asdict(),

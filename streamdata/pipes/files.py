@@ -46,8 +46,8 @@ def expanded(path: PathLike) -> list[ListedPath]:
     """A folder, glob or range stands for all its shards."""
     if isinstance(path, ListedPath):
         return [path]
-    found = survey(parse_location(os.fspath(path), {}), None)
-    return [ListedPath.of(found, name, Cache()) for name in found.names]
+    found, cache = survey(parse_location(os.fspath(path), {}), None), Cache()
+    return [ListedPath.of(found, name, cache) for name in found.names]
 
 
 def listed(paths: Iterable[PathLike]) -> Iterator[ListedPath]:
@@ -99,7 +99,7 @@ class FileLister(Listed):
             is_in_reach = recursive or posixpath.dirname(name) in ("", split)
             return is_in_reach and any(fnmatchcase(posixpath.basename(name).lower(), rule) for rule in rules)
 
-        paths = []
+        paths, cache = [], cache_or_default(cache)
         for item in [root] if isinstance(root, str | os.PathLike) else root:
             for text in split_locations(os.fspath(item)):
                 location = parse_location(text, storage_options or {})
@@ -107,7 +107,7 @@ class FileLister(Listed):
                 names = [name for name in found.names if not location.patterns or keep(posixpath.basename(name))]
                 if not names:
                     raise NotFoundError(f"Nothing in {found.folder.show()} matches {masks!r}.\nCheck the masks.")
-                paths += [ListedPath.of(found, name, cache_or_default(cache), absolute=abspath) for name in names]
+                paths += [ListedPath.of(found, name, cache, absolute=abspath) for name in names]
         super().__init__(paths)
 
 

@@ -57,7 +57,8 @@ class HttpTransport:
                 return None
             links = {unquote(urljoin(folder, html.unescape(link))) for link in _LINK.findall(response.text)}
         listing: Listing = {}
-        for name in (link.removeprefix(unquote(folder)) for link in links if link.startswith(unquote(folder))):
+        base = unquote(folder)
+        for name in (link.removeprefix(base) for link in links if link.startswith(base)):
             if not name or is_hidden(name) or name == "lost+found/":
                 continue
             if not name.endswith("/"):

@@ -23,6 +23,11 @@ def has_braces(pattern: str) -> bool:
     return bool(_BRACES.search(pattern))
 
 
+def after_slashes(path: str) -> list[int]:
+    """Where each of a path's parts but the first begins."""
+    return [at + 1 for at, character in enumerate(path) if character == "/"]
+
+
 def expand_braces(pattern: str) -> list[str]:
     """`{08..10}` and `{a,b}`, as a shell expands them."""
     pieces = _BRACES.split(pattern)

@@ -34,16 +34,17 @@ class RemoteFolder:
         self._secrets = sorted(filter(None, [tail, *_texts_in(options)]), key=len, reverse=True)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, RemoteFolder) and (self._url(""), self._spellings) == (
-            other._url(""),
-            other._spellings,
-        )
+        if not isinstance(other, RemoteFolder):
+            return False
+        return self._url("") == other._url("") and self._spellings == other._spellings
 
     def name_of(self, written: str) -> str:
         """From the end of a URL, which is still requested as it was written: a signature may cover that."""
         if not is_http(self._head):
             return written
-        name = written if is_glob(unquote(written)) and not is_glob(written) else unquote(written)
+        name = unquote(written)
+        if is_glob(name) and not is_glob(written):  # An escaped bracket is no wildcard.
+            name = written
         if quote(name) != written:
             self._spellings[name] = written
         return name
