@@ -13,6 +13,6 @@ KERNEL = Extension(
     optional=True,
 )
 PREAD = Extension("streamdata.storage._pread", sources=["streamdata/storage/pread.c"], optional=True)
-WALK = Extension("streamdata.formats._walk", sources=["streamdata/formats/walk.c"], optional=True)
+WALK = Extension("streamdata.shards._walk", sources=["streamdata/shards/walk.c"], optional=True)
 
 setup(ext_modules=[KERNEL, PREAD, WALK])

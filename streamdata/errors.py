@@ -8,7 +8,20 @@ from typing import Any
 
 
 class DataError(Exception):
-    """Something is wrong with the data, or with a file that describes it."""
+    """Something is wrong with the data, or with a file that describes it.
+
+    `problem` names the file and the cause, and `remedy` says what to do. The message is both.
+    """
+
+    def __init__(self, problem: object = "", remedy: str = "", *, command_remedy: str | None = None) -> None:
+        """`command_remedy` takes the place of a remedy that names a Python argument, on the command line."""
+        super().__init__(problem)
+        self.problem = str(problem)
+        self.remedy = remedy
+        self.command_remedy = remedy if command_remedy is None else command_remedy
+
+    def __str__(self) -> str:
+        return printable_lines(f"{self.problem}\n{self.remedy}".rstrip("\n"))
 
 
 class NotFoundError(DataError, FileNotFoundError):
@@ -20,7 +33,11 @@ class ShardError(DataError):
 
     @classmethod
     def of(cls, shard: str, problem: str, remedy: str = "Download the shard again") -> "ShardError":
-        return cls(f"{shard} {problem}.\n{remedy}, or go on without it: skip_shards=[{shard!r}].")
+        return cls(
+            f"{shard} {problem}.",
+            f"{remedy}, or go on without it: skip_shards=[{shard!r}].",
+            command_remedy=f"{remedy}, or name the other shards by a pattern.",
+        )
 
 
 class StorageError(DataError):
@@ -36,16 +53,17 @@ class StateError(DataError):
 
 
 class SampleError(DataError):
-    """One sample cannot be used. A loader counts it as bad, and goes on."""
+    """One sample cannot be used. A loader counts it as bad, and goes on.
+
+    Raise it in any transform to reject the sample: `raise SampleError("it is too small")`.
+    """
 
 
 class MissingFieldError(SampleError):
     def __init__(self, field: str) -> None:
-        super().__init__(field)
+        super().__init__(f"it has no {field}")
+        self.args = (field,)  # What pickle calls the class with.
         self.field = field
-
-    def __str__(self) -> str:
-        return f"it has no {self.field}"
 
 
 class DataWarning(UserWarning):
@@ -58,18 +76,42 @@ _topics_warned_of: dict[str, DataWarning] = {}
 
 
 def warn(message: str, *, once_for: str | None = None) -> None:
-    warning = DataWarning(message)
+    warning = DataWarning(printable_lines(message))
     warning.topic = once_for
     # `setdefault` is atomic, so of several threads one warns.
     if once_for is None or _topics_warned_of.setdefault(once_for, warning) is warning:
         warnings.warn(warning, stacklevel=2)
 
 
+def printable(text: str) -> str:
+    """One line, in which a name from the data cannot steer the terminal."""
+    if text.isprintable():
+        return text
+    characters = []
+    for character in text.replace("\n", " "):
+        characters.append(character if character.isprintable() else ascii(character)[1:-1])
+    return "".join(characters)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def detached(error: SampleError) -> SampleError:
+    """The error without its frames and causes, which would keep a whole batch alive for as long as it is."""
+    error.__traceback__ = None
+    error.__context__ = None
+    error.__cause__ = None
+    return error
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the close matches of a mistyped word, or else all the choices."""
     choices = sorted(known)
     close = difflib.get_close_matches(word.lower(), choices)
-    return f"Did you mean {' or '.join(close)}?" if close else f"The choices are {', '.join(choices)}."
+    if close:
+        return f"Did you mean {' or '.join(close)}?"
+    return f"The choices are {', '.join(choices)}."
 
 
 def whole_number(name: str, value: Any, least: int | None = 0) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from streamdata.cli.main import main
-from streamdata.datasets.registry import load_registry
+from streamdata.discovery.registry import load_registry
 from tests.support.ranks import ROOT
 from tests.support.shards import jpeg, write, write_shards
 

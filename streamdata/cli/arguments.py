@@ -4,7 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 from streamdata import __version__
-from streamdata.cli.report import printable
+from streamdata.errors import printable
 
 _EXIT_CODES = (
     "Exit codes: 0 all is well; 1 the data is faulty or cannot be read or written; 2 a mistake in the command."

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 
-from streamdata.cli.common import for_each_shard, surveys_of
+from streamdata.cli.common import for_each_shard, listings_of
 from streamdata.cli.report import Report
-from streamdata.datasets.index import current_table
-from streamdata.datasets.shard import Shard
 from streamdata.datasets.source import read_rows
-from streamdata.datasets.tar_shard import TarShard
 from streamdata.errors import MissingFieldError, SampleError, ShardError
 from streamdata.export.parallel import chunked
-from streamdata.formats import tar
-from streamdata.formats.grouping import group
 from streamdata.formats.images import decode_image
+from streamdata.shards import tar
+from streamdata.shards.grouping import group
+from streamdata.shards.index import current_table
+from streamdata.shards.shard import Shard
+from streamdata.shards.tar_shard import TarShard
 from streamdata.storage.cache import Cache
 
 
@@ -36,7 +36,7 @@ class Findings:
 
 def run(args: Namespace) -> Report:
     total = Findings()
-    for found, places in surveys_of(args, use_index=True):
+    for found, places in listings_of(args, use_index=True):
         shards = []
         for name in found.names:
             try:

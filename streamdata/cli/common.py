@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from streamdata.datasets.catalog import Catalog
 from streamdata.datasets.dataset import Dataset
 from streamdata.datasets.opening import open_dataset
-from streamdata.datasets.survey import Survey, survey
+from streamdata.discovery.catalog import Catalog
+from streamdata.discovery.listing import ShardListing, list_shards
 from streamdata.export.parallel import map_in_order
 from streamdata.formats.fields import Places
 from streamdata.imaging.crops import CenterCrop, RandomResizedCrop
 from streamdata.imaging.transform import ImageTransform
 from streamdata.loading import host
-from streamdata.loading.children import settle_in, start_context
+from streamdata.loading.children import prepare_worker, start_context
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,12 +26,12 @@ def dataset_of(args: Namespace) -> Dataset:
     return open_dataset(args.dataset, root=args.root, split=args.split, registry=args.registry)
 
 
-def surveys_of(args: Namespace, *, use_index: bool) -> Iterator[tuple[Survey, Places]]:
+def listings_of(args: Namespace, *, use_index: bool) -> Iterator[tuple[ShardListing, Places]]:
     """The shards without counting them, so that one which is damaged does not hide the rest."""
     catalog = Catalog(args.root, args.registry, None)
     for entry in catalog.plain_entries(args.dataset):
         for location in catalog.locations(entry):
-            yield survey(location, args.split or entry.split, all_splits=True, use_index=use_index), entry.places
+            yield list_shards(location, args.split or entry.split, all_splits=True, use_index=use_index), entry.places
 
 
 def transform_of(args: Namespace, **options: Any) -> ImageTransform:
@@ -44,5 +44,5 @@ def workers_of(args: Namespace) -> int:
 
 def for_each_shard(args: Namespace, work: Callable[[T], R], shards: Sequence[T]) -> list[R]:
     workers = max(1, min(workers_of(args), len(shards)))
-    results = map_in_order(ProcessPoolExecutor(workers, start_context({}), settle_in), work, shards, 4 * workers)
+    results = map_in_order(ProcessPoolExecutor(workers, start_context({}), prepare_worker), work, shards, 4 * workers)
     return list(tqdm(results, total=len(shards), unit=" shards", disable=None))

@@ -6,7 +6,7 @@ from typing import Any
 
 from streamdata.cli.common import dataset_of, workers_of
 from streamdata.cli.report import Report
-from streamdata.datasets.location import TAR_NAME
+from streamdata.discovery.location import TAR_NAME
 from streamdata.export.ffcv import write_ffcv_dataset
 from streamdata.export.folders import ClassFolders, list_files
 from streamdata.storage.sizes import show_size

@@ -5,30 +5,30 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from streamdata.cli.common import for_each_shard, surveys_of
+from streamdata.cli.common import for_each_shard, listings_of
 from streamdata.cli.report import Report
-from streamdata.datasets.index import current_table
-from streamdata.datasets.location import FFCV_NAME, TAR_NAME
-from streamdata.datasets.stored_index import FILE_NAME, Row, StoredIndex, write_index
-from streamdata.datasets.survey import Survey
-from streamdata.datasets.tar_shard import TarShard
+from streamdata.discovery.listing import ShardListing
+from streamdata.discovery.location import FFCV_NAME, TAR_NAME
 from streamdata.errors import ConfigError, ShardError
+from streamdata.shards.index import current_table
+from streamdata.shards.stored_index import FILE_NAME, Row, StoredIndex, write_index
+from streamdata.shards.tar_shard import TarShard
 from streamdata.storage.cache import Cache
 
 
 def run(args: Namespace) -> Report:
     if any(kind.fullmatch(args.output or "") for kind in (TAR_NAME, FFCV_NAME)):
         raise ValueError(f"--output is the index to write, and {args.output} is named like a shard.")
-    surveys = list(surveys_of(args, use_index=False))
-    if args.output and len(surveys) > 1:
+    listings = list(listings_of(args, use_index=False))
+    if args.output and len(listings) > 1:
         raise ValueError("--output takes the shards of one folder.")
-    if args.store and any(found.folder.is_remote for found, _ in surveys):
+    if args.store and any(found.folder.is_remote for found, _ in listings):
         raise ValueError(
             f"--store writes to local folders. Use --output {FILE_NAME}, and upload that beside the shards."
         )
 
     damaged, stored, shard_count, samples, scanned = [], [], 0, 0, 0
-    for found, places in surveys:
+    for found, places in listings:
         shards, faults = [], []
         for name in found.names:
             try:
@@ -66,7 +66,7 @@ def _index(shard: TarShard) -> tuple[Row, bool] | str:
     return Row.of(table), is_new
 
 
-def _store(path: Path, found: Survey, rows: dict[TarShard, Row]) -> None:
+def _store(path: Path, found: ShardListing, rows: dict[TarShard, Row]) -> None:
     """Keeps what an earlier index has of the folder's other shards, such as another split."""
     new = {shard.file.name: shard for shard in rows}
     earlier, kept = None, {}
@@ -78,7 +78,7 @@ def _store(path: Path, found: Survey, rows: dict[TarShard, Row]) -> None:
     write_index(path, kept | {name: rows[shard] for name, shard in new.items()}, tables)
 
 
-def _exists(found: Survey, name: str) -> bool:
+def _exists(found: ShardListing, name: str) -> bool:
     try:
         found.file(name, Cache())
     except ShardError:

@@ -4,9 +4,9 @@ from argparse import Namespace
 from typing import Any
 
 from streamdata.cli.report import Report, table
-from streamdata.datasets.catalog import Catalog
-from streamdata.datasets.registry import Entry
-from streamdata.datasets.survey import survey
+from streamdata.discovery.catalog import Catalog
+from streamdata.discovery.listing import list_shards
+from streamdata.discovery.registry import Entry
 from streamdata.errors import NotFoundError
 from streamdata.storage.urls import redact
 
@@ -26,9 +26,10 @@ def run(args: Namespace) -> Report:
 
 def _shards_present(catalog: Catalog, entry: Entry) -> int:
     try:
-        surveys = [
-            survey(location, entry.split, all_splits=True, use_index=False) for location in catalog.locations(entry)
+        listings = [
+            list_shards(location, entry.split, all_splits=True, use_index=False)
+            for location in catalog.locations(entry)
         ]
     except NotFoundError:
         return 0
-    return sum(found.listing is None or name in found.listing for found in surveys for name in found.names)
+    return sum(found.listing is None or name in found.listing for found in listings for name in found.names)

@@ -11,12 +11,10 @@ from concurrent.futures import BrokenExecutor
 from importlib import import_module
 
 from streamdata.cli.arguments import make_parser
-from streamdata.cli.report import Report, printable
-from streamdata.errors import DataError
+from streamdata.cli.report import Report
+from streamdata.errors import DataError, printable
 
 FAULTY_DATA, MISTAKE, INTERRUPTED = 1, 2, 130
-
-_FLAGS = {"with skip_bad=True": "with --skip-bad", "with split=": "with --split", "leave split=": "leave --split"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -32,7 +30,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(json.dumps(report.facts, indent=2) if args.json else "\n".join(map(printable, report.lines)), flush=True)
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (DataError, OSError, ValueError, MemoryError) as error:
+    except DataError as error:
+        _say("error", f"{error.problem} {error.command_remedy}".rstrip())
+        return FAULTY_DATA
+    except (OSError, ValueError, MemoryError) as error:
         _say("error", error)
         return MISTAKE if isinstance(error, ValueError) else FAULTY_DATA
     except BrokenExecutor:
@@ -45,7 +46,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _say(kind: str, message: object) -> None:
-    text = printable(str(message))
-    for argument, flag in _FLAGS.items():
-        text = text.replace(argument, flag)
-    print(f"streamdata: {kind}: {text}", file=sys.stderr)
+    print(f"streamdata: {kind}: {printable(str(message))}", file=sys.stderr)

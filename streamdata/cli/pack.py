@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from streamdata.cli.report import Report
-from streamdata.datasets.registry import load_registry
+from streamdata.discovery.registry import load_registry
 from streamdata.errors import suggest
 from streamdata.export.caption_table import CAPTION_NAMES, PATH_NAMES, Columns
 from streamdata.export.collection import collect

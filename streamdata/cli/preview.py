@@ -8,11 +8,11 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from streamdata.cli.common import dataset_of, transform_of
-from streamdata.cli.report import Report, printable
+from streamdata.cli.report import Report
 from streamdata.datasets.blend import Blend
 from streamdata.datasets.dataset import Dataset
 from streamdata.datasets.source import concatenate
-from streamdata.errors import DataError
+from streamdata.errors import DataError, printable
 from streamdata.loading.loader import Loader
 from streamdata.storage.files import write_output
 

@@ -12,11 +12,6 @@ class Report:
     found_faults: bool = False
 
 
-def printable(text: str) -> str:
-    """One line, in which a name from the data cannot steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text.replace("\n", " "))
-
-
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from streamdata.datasets.shard import Shard
-from streamdata.datasets.skipped_shard import SkippedShard
 from streamdata.datasets.source import Source, read_rows
 from streamdata.errors import DataError, MissingFieldError
+from streamdata.shards.shard import Shard
+from streamdata.shards.skipped_shard import SkippedShard
 
 _SHARDS, _SAMPLES_IN_EACH = 8, 256
 
@@ -22,8 +22,8 @@ def require_field(source: Source, field: str, lacking: Shard) -> None:
             present.update(shard.fields(row))
     raise DataError(
         f"No sample of {lacking.file.folder.show()} that was looked at has the field {field!r}. "
-        f"The fields present are: {', '.join(sorted(present))}.\n"
-        "Ask for others with fields=, or say in the registry which member holds it."
+        f"The fields present are: {', '.join(sorted(present))}.",
+        "Ask for others with fields=, or say in the registry which member holds it.",
     )
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamdata.datasets.shard import Shard
 from streamdata.datasets.source import Source
 from streamdata.errors import whole_number
 from streamdata.order.hashing import Ints
 from streamdata.order.mixing import apportion, interleave
+from streamdata.shards.shard import Shard
 
 
 @dataclass(frozen=True)

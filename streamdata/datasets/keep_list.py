@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from streamdata.datasets.skipped_shard import SkippedShard
 from streamdata.datasets.source import Source
 from streamdata.errors import DataError, warn
+from streamdata.shards.skipped_shard import SkippedShard
 from streamdata.storage.patterns import after_slashes
 
 
@@ -41,7 +41,7 @@ def select_keys(sources: Sequence[Source], keys: Iterable[str]) -> list[Source]:
         if not found:
             shards = (shard for source in sources for shard in source.shards if not isinstance(shard, SkippedShard))
             example = next((shard.key(0) for shard in shards if shard.count), "<shard>/<stem>")
-            raise DataError(f"{problem}\nKeys here look like {example!r}; leading folders may be left out.")
+            raise DataError(f"{problem}", f"Keys here look like {example!r}; leading folders may be left out.")
         warn(problem)
     return selected
 

@@ -5,21 +5,21 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from streamdata.datasets import index
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.catalog import Catalog, PathLike
-from streamdata.datasets.counting import count_samples
 from streamdata.datasets.dataset import Dataset, chain, mix
-from streamdata.datasets.location import Location
-from streamdata.datasets.registry import Entry
-from streamdata.datasets.shard import Shard
-from streamdata.datasets.side_files import CLASS_NAMES, TEMPLATES, SideFiles
-from streamdata.datasets.skip_list import SkipList, Skips
-from streamdata.datasets.skipped_shard import SkippedShard
 from streamdata.datasets.source import Source
-from streamdata.datasets.survey import Survey, survey
-from streamdata.datasets.tar_shard import TarShard
+from streamdata.discovery.catalog import Catalog, PathLike
+from streamdata.discovery.listing import ShardListing, list_shards
+from streamdata.discovery.location import Location
+from streamdata.discovery.registry import Entry
+from streamdata.discovery.side_files import CLASS_NAMES, TEMPLATES, SideFiles
+from streamdata.discovery.skip_list import SkipList, Skips
 from streamdata.errors import ConfigError, warn
+from streamdata.shards import index
+from streamdata.shards.counting import count_samples
+from streamdata.shards.shard import Shard
+from streamdata.shards.skipped_shard import SkippedShard
+from streamdata.shards.tar_shard import TarShard
 from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.folder import LocalFolder
 from streamdata.storage.stored_file import StoredFile
@@ -82,7 +82,7 @@ class _Opener:
 
     def _location(self, location: Location, entry: Entry, is_only: bool) -> Dataset:
         gone = partial(self.skip_list.gone_from, location.folder, is_only_folder=is_only)
-        found = survey(location, self._split or entry.split, gone=gone)
+        found = list_shards(location, self._split or entry.split, gone=gone)
         shards: list[Shard] = [
             self._skipped(found, name, self.skip_list.count_of(entries))
             if (entries := self.skip_list.entries_for(found.folder, name))
@@ -96,7 +96,7 @@ class _Opener:
             side_files = SideFiles(LocalFolder(os.path.dirname(found.folder.path)), None, (), use_index=False)
         return Dataset(Blend([Source(shards)]), side_files.lines(CLASS_NAMES), side_files.lines(TEMPLATES))
 
-    def _skipped(self, found: Survey, name: str, count: int | None) -> SkippedShard:
+    def _skipped(self, found: ShardListing, name: str, count: int | None) -> SkippedShard:
         file, stored = StoredFile(found.folder, name, self._cache), found.side_files.stored.get(name)
         known = stored.rows[name] if stored else found.side_files.claims.get(name) or index.last_table(file)
         count = known.samples if known and count is None else count

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.datasets.ffcv_shard import FfcvShard
-from streamdata.datasets.shard import Shard
-from streamdata.datasets.skipped_shard import SkippedShard
 from streamdata.errors import SampleError
 from streamdata.order.cycles import Layout
 from streamdata.order.hashing import Ints
+from streamdata.shards.ffcv_shard import FfcvShard
+from streamdata.shards.shard import Shard
+from streamdata.shards.skipped_shard import SkippedShard
 from streamdata.storage.spans import Span, read_spans
 
 _SHARDS_TO_WEIGH = 3

@@ -41,14 +41,14 @@ def read_table(text: str, shown: Path, columns: Columns) -> Iterator[Row]:
         if not any(cell.strip() for cell in cells) or found == (path_at, caption_at):
             continue
         if found and found[0] == path_at:
-            raise ConfigError(f"{shown}, line {number}, is a header with other columns.\nPack each table by itself.")
+            raise ConfigError(f"{shown}, line {number}, is a header with other columns.", "Pack each table by itself.")
         if any(cell.strip() for cell in cells[width:]):
             raise ConfigError(
-                f"{shown}, line {number}, has more cells than the header.\nQuote a caption that holds {separator!r}."
+                f"{shown}, line {number}, has more cells than the header.", f"Quote a caption that holds {separator!r}."
             )
         cells += [""] * (width - len(cells))
         if not cells[path_at].strip():
-            raise ConfigError(f"{shown}, line {number}, lacks its path.\nComplete it, or remove it.")
+            raise ConfigError(f"{shown}, line {number}, lacks its path.", "Complete it, or remove it.")
         yield cells[path_at].strip(), cells[caption_at].replace("\r\n", "\n")
 
 
@@ -59,7 +59,7 @@ def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[Row]:
                 record = json.loads(line.removeprefix("\ufeff"))
             except (ValueError, RecursionError) as error:
                 raise ConfigError(
-                    f"{shown}, line {number}, is not JSON: {error}.\nPut one object on each line."
+                    f"{shown}, line {number}, is not JSON: {error}.", "Put one object on each line."
                 ) from None
             yield from read_record(record, f"{shown}, line {number}", columns)
 
@@ -105,7 +105,9 @@ def _rows(lines: list[str], first: int, separator: str, shown: Path) -> list[tup
     except csv.Error as error:
         if separator != "\t":
             where = f"{shown}, line {first + reader.line_num}"
-            raise ConfigError(f"{where}, is not valid CSV: {error}.\nDouble each quote inside a quoted cell.") from None
+            raise ConfigError(
+                f"{where}, is not valid CSV: {error}.", "Double each quote inside a quoted cell."
+            ) from None
     # Many a TSV is plain text with tabs, where a quote is only a character.
     return [(number, line.rstrip("\r\n").split("\t")) for number, line in enumerate(lines[first:], first + 1)]
 
@@ -113,5 +115,6 @@ def _rows(lines: list[str], first: int, separator: str, shown: Path) -> list[tup
 def no_columns(where: str, columns: Columns) -> ConfigError:
     return ConfigError(
         f"{where} has no column for the path ({', '.join(columns.path)}) or for the caption "
-        f"({', '.join(columns.caption)}).\nName them with --path-column and --caption-column."
+        f"({', '.join(columns.caption)}).",
+        "Name them with --path-column and --caption-column.",
     )

@@ -10,7 +10,7 @@ from typing import Any
 from streamdata.errors import ConfigError, NotFoundError, warn
 from streamdata.export.caption_table import Columns, Row, no_columns, read_json_lines, read_record, read_table
 from streamdata.export.folders import ClassFolders, is_image, list_files
-from streamdata.formats.grouping import CAPTION_EXTENSIONS
+from streamdata.formats.extensions import CAPTION_EXTENSIONS
 from streamdata.formats.text import decode_text
 
 LARGEST_TABLE = 4 << 30
@@ -36,9 +36,9 @@ def collect(source: Path, images: Path | None, columns: Columns) -> Collection:
     if source.is_dir():
         return _from_folder(source)
     if not source.is_file():
-        raise NotFoundError(f"There is no file or folder {source}.\nCheck the path.")
+        raise NotFoundError(f"There is no file or folder {source}.", "Check the path.")
     if source.stat().st_size > LARGEST_TABLE:
-        raise ConfigError(f"{source} is past the limit of {LARGEST_TABLE >> 30} GiB.\nPack it in parts.")
+        raise ConfigError(f"{source} is past the limit of {LARGEST_TABLE >> 30} GiB.", "Pack it in parts.")
     text = decode_text(source.read_bytes(), str(source))
     if source.suffix.lower() == ".json":
         return _from_json(text, source, images, columns)
@@ -78,7 +78,7 @@ def _from_folder(root: Path) -> Collection:
         doubt = f"No image in {root} has a caption file beside it, and {suspect} is not read."
         remedy = "If the captions are in a table or in COCO's JSON, pack that file."
         if len(classes) == 1:
-            raise ConfigError(f"{doubt}\n{remedy}")
+            raise ConfigError(f"{doubt}", f"{remedy}")
         warn(f"{doubt} The folders are taken for classes. {remedy}")
     labels = {name: label for label, name in enumerate(classes)}
     for picture in pictures:
@@ -91,7 +91,7 @@ def _from_json(text: str, source: Path, images: Path | None, columns: Columns) -
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ConfigError(
-            f"{source} is not JSON: {error}.\nA file with an object on each line is named .jsonl."
+            f"{source} is not JSON: {error}.", "A file with an object on each line is named .jsonl."
         ) from None
     if isinstance(document, list):
         rows = (
@@ -113,5 +113,5 @@ def _from_coco(document: Any, source: Path) -> list[Picture]:
         return sorted(pictures.values(), key=lambda picture: picture.name)
     except (KeyError, TypeError, AttributeError) as error:
         raise ConfigError(
-            f"{source} is not COCO's caption annotations: {error!r}.\nPass a file such as captions_val2017.json."
+            f"{source} is not COCO's caption annotations: {error!r}.", "Pass a file such as captions_val2017.json."
         ) from None

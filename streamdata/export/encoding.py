@@ -12,11 +12,11 @@ from PIL import Image
 
 from streamdata.errors import SampleError, suggest, whole_number
 from streamdata.export.ffcv_writer import Encoded
-from streamdata.formats import ffcv
 from streamdata.formats.fields import as_label
 from streamdata.formats.images import MOST_PIXELS, Pixels, StoredImage, decode_image, to_rgb
 from streamdata.imaging import kernel
 from streamdata.order.hashing import Purpose, hash_words
+from streamdata.shards import ffcv
 
 MODES = ("raw", "jpg", "smart", "proportion")
 _LONGEST_SIDE = 65_500  # JPEG's limit, and just under FFCV's.

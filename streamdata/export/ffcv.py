@@ -13,8 +13,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from streamdata.datasets.catalog import Catalog, PathLike
 from streamdata.datasets.opening import open_dataset
+from streamdata.discovery.catalog import Catalog, PathLike
 from streamdata.errors import DataError, SampleError, whole_number
 from streamdata.export.encoding import Encoder
 from streamdata.export.ffcv_writer import Encoded, FfcvWriter
@@ -24,7 +24,7 @@ from streamdata.export.sources import Feed, as_indices, feed_of, feed_of_shards
 from streamdata.imaging import kernel
 from streamdata.loading import host
 from streamdata.loading.bad_samples import BadSample
-from streamdata.loading.children import errors_fit_to_send, settle_in, start_context
+from streamdata.loading.children import errors_fit_to_send, prepare_worker, start_context
 from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.files import write_output
 
@@ -109,7 +109,11 @@ def write_ffcv_dataset(
                 skipped.append(result)
                 _log.warning("Skipped %r: %s", *result)
             else:
-                raise DataError(f"{result.key} is bad: {result.cause}.\nRemove it, or export with skip_bad=True.")
+                raise DataError(
+                    f"{result.key} is bad: {result.cause}.",
+                    "Remove it, or export with skip_bad=True.",
+                    command_remedy="Remove it, or export with --skip-bad.",
+                )
         if not writer.count:
             cause = f"all are bad, the first because {skipped[0].cause}" if skipped else "the source is empty"
             raise DataError(f"There is no sample to write to {path}: {cause}.")
@@ -163,7 +167,7 @@ _worker: dict[str, Callable[[Chunk], Results]] = {}
 
 def _start_worker(work: Callable[[Chunk], Results]) -> None:
     """The dataset is sent once, not with each chunk."""
-    settle_in()
+    prepare_worker()
     _worker["work"] = work
 
 

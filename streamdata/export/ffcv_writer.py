@@ -6,8 +6,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from streamdata.formats import ffcv
 from streamdata.formats.images import Pixels
+from streamdata.shards import ffcv
 
 _FIELDS = {b"image": ffcv.Kind.IMAGE, b"label": ffcv.Kind.INT}
 _ROW = ffcv.row_type(list(_FIELDS.values()))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from streamdata.errors import DataError, NotFoundError
-from streamdata.formats.grouping import IMAGE_EXTENSIONS
+from streamdata.formats.extensions import IMAGE_EXTENSIONS
 from streamdata.storage.folder import LocalFolder
 
 
@@ -17,7 +17,7 @@ def is_image(name: str) -> bool:
 
 def list_files(root: Path) -> list[str]:
     if not root.is_dir():
-        raise NotFoundError(f"There is no folder {root}.\nCheck the path.")
+        raise NotFoundError(f"There is no folder {root}.", "Check the path.")
     return sorted(LocalFolder(str(root)).list(None), key=posixpath.split)
 
 
@@ -28,12 +28,12 @@ class ClassFolders:
         self.root = root
         self._names = [name for name in list_files(root) if is_image(name) and "/" in name]
         if not self._names:
-            raise NotFoundError(f"{root} has no class folders with images.\nExpected {root}/<class>/<image>.jpg.")
+            raise NotFoundError(f"{root} has no class folders with images.", f"Expected {root}/<class>/<image>.jpg.")
         folders = [name.partition("/")[0] for name in self._names]
         self.classes = list(classes or sorted(set(folders)))
         labels = {name: label for label, name in enumerate(self.classes)}
         if unknown := set(folders) - set(labels):
-            raise DataError(f"{root / min(unknown)} is not one of the training classes.\nRename or remove it.")
+            raise DataError(f"{root / min(unknown)} is not one of the training classes.", "Rename or remove it.")
         self.samples = [(os.path.join(root, name), labels[folder]) for name, folder in zip(self._names, folders)]
 
     def fingerprint(self) -> str:

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from streamdata.errors import MissingFieldError, SampleError
-from streamdata.formats.grouping import image_among
+from streamdata.formats.extensions import image_among
 
 # A sample's name, and its (image, label) or why it has none.
 Loaded = tuple[str, Sequence[Any] | SampleError]

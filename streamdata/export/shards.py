@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from streamdata.datasets.side_files import CLASS_NAMES
+from streamdata.discovery.side_files import CLASS_NAMES
 from streamdata.errors import DataError, StorageError
 from streamdata.export.collection import Collection, Picture
 from streamdata.export.folders import is_image
@@ -34,8 +34,8 @@ def pack(collection: Collection, output: Path, shard_size: int, *, skip_missing:
     if skipped and not (skip_missing and pictures):
         remedy = "Point --images at their folder" if skipped[0][1] == _ABSENT else "Complete the source"
         raise DataError(
-            f"{skipped[0][0]} {skipped[0][1]}; {len(skipped):,} of {len(faults):,} images cannot be packed.\n"
-            f"{remedy}, or leave them out with --skip-missing."
+            f"{skipped[0][0]} {skipped[0][1]}; {len(skipped):,} of {len(faults):,} images cannot be packed.",
+            f"{remedy}, or leave them out with --skip-missing.",
         )
     if not pictures:
         raise DataError("There is nothing to pack: the source lists no images.")
@@ -47,7 +47,7 @@ def pack(collection: Collection, output: Path, shard_size: int, *, skip_missing:
     output.parent.mkdir(parents=True, exist_ok=True)
     with locked(output.with_name(f".{output.name}.lock")):
         if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-            raise StorageError(f"{output} exists, and is not an empty folder.\nRemove it, or choose another.")
+            raise StorageError(f"{output} exists, and is not an empty folder.", "Remove it, or choose another.")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         try:

@@ -12,18 +12,18 @@ import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
 from streamdata.datasets.absence import require_field
-from streamdata.datasets.catalog import Catalog, PathLike
 from streamdata.datasets.dataset import Dataset
-from streamdata.datasets.shard import Shard
 from streamdata.datasets.source import Source, read_rows
-from streamdata.datasets.survey import survey
-from streamdata.datasets.tar_shard import TarShard
+from streamdata.discovery.catalog import Catalog, PathLike
+from streamdata.discovery.listing import list_shards
 from streamdata.errors import MissingFieldError
 from streamdata.export.folders import ClassFolders
 from streamdata.export.items import IMAGE_ERRORS, Loaded, as_pair, bytes_held, read_once, undecodable
 from streamdata.export.parallel import chunked, map_in_order
 from streamdata.loading.seeding import generators_restored, seed_generators
 from streamdata.order.hashing import Purpose, hash_words
+from streamdata.shards.shard import Shard
+from streamdata.shards.tar_shard import TarShard
 from streamdata.storage.cache import Cache
 
 _SHARDS_AHEAD = 2
@@ -72,7 +72,7 @@ def feed_of_shards(remote: PathLike | Iterable[PathLike], catalog: Catalog, cach
     shards = [
         found.shard(name, entry.places, cache)
         for entry in catalog.plain_entries(remote)
-        for found in (survey(location, entry.split) for location in catalog.locations(entry))
+        for found in (list_shards(location, entry.split) for location in catalog.locations(entry))
         for name in found.names
     ]
 

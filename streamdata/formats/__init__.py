@@ -1,1 +1,1 @@
-"""The file formats: tar shards, what their members hold, and FFCV files."""
+"""From the bytes of a member to its value: one decoder for each kind."""

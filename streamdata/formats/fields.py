@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from streamdata.errors import MissingFieldError, SampleError
-from streamdata.formats.grouping import CAPTION_EXTENSIONS, image_among
+from streamdata.formats.extensions import CAPTION_EXTENSIONS, image_among
 from streamdata.formats.text import decode_text, filled_lines
 
 Parser = Callable[[memoryview, str], Any]  # Takes a member's bytes and the sample's key.

@@ -105,8 +105,8 @@ class Assembler:
                 return chosen
         row = min(waiting)
         raise DataError(
-            f"{part.keys[row]} is bad ({part.failures[row]}), and so is every sample tried in its place.\n"
-            "Run `streamdata check` on the data."
+            f"{part.keys[row]} is bad ({part.failures[row]}), and so is every sample tried in its place.",
+            "Run `streamdata check` on the data.",
         )
 
     def _require_fields(self, part: Part, samples: Ints) -> None:

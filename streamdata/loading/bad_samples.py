@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from streamdata.datasets.skipped_shard import SkippedError
 from streamdata.errors import DataError, SampleError
+from streamdata.shards.skipped_shard import SkippedError
 
 _KEPT = 1000
 _ENOUGH_TO_JUDGE = 1000
@@ -44,10 +44,11 @@ class Ledger:
                 _log.warning("The samples of %s count as bad: it is in skip_shards.", shard)
 
         if newest and not self._most:
-            raise DataError(f"{newest.key} is bad: {newest.cause}.\nRaise max_bad_fraction to go on without it.")
+            raise DataError(f"{newest.key} is bad: {newest.cause}.", "Raise max_bad_fraction to go on without it.")
         if self._most and self._seen >= _ENOUGH_TO_JUDGE and self._unexpected > self._most * self._seen:
             key, cause = self.latest[-1]
             raise DataError(
                 f"{self._unexpected:,} of this rank's {self._seen:,} samples were bad, more than max_bad_fraction="
-                f"{self._most}. The last was {key}: {cause}.\nRun `streamdata check` on the data, or raise the limit."
+                f"{self._most}. The last was {key}: {cause}.",
+                "Run `streamdata check` on the data, or raise the limit.",
             )

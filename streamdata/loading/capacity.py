@@ -50,8 +50,8 @@ def check_cache(blend: Blend, plan: Plan, steps: Steps, rank: int, ahead: int, *
         other = {"quasi_random": ", or an Order with fewer lanes or a smaller window", "sequential": ""}
         raise StorageError(
             f"In {kind} order this node needs a cache of about {show_size(1.1 * needed)}, and the limit of "
-            f"{cache.dir} is {show_size(cache.limit)}.\nPass cache=Cache(limit=...) to open_dataset"
-            f"{other.get(kind, ', or shuffle in quasi_random order')}."
+            f"{cache.dir} is {show_size(cache.limit)}.",
+            f"Pass cache=Cache(limit=...) to open_dataset{other.get(kind, ', or shuffle in quasi_random order')}.",
         )
     is_shared_out = kind == "quasi_random" and rank == 0 and per_node < steps.world_size
     if is_shared_out and (factor := nodes_per_block(plan, steps, per_node)) > _WORTH_A_WARNING:

@@ -27,7 +27,7 @@ def start_context(users_objects: Mapping[str, object]) -> BaseContext:
     return multiprocessing.get_context(method)
 
 
-def settle_in() -> None:
+def prepare_worker() -> None:
     """The first thing that a worker does."""
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and shuts us down.

@@ -65,7 +65,9 @@ def gather(values: Any, delivery: Delivery | None, rank: int, world_size: int, g
 def verify(settings: dict[str, Any], rank: int, world_size: int, group: Any) -> None:
     replies = _exchange((rank, settings), world_size, group)
     if sorted(ranks := [who for who, _ in replies]) != list(range(world_size)):
-        raise StateError(f"The loaders have the ranks {ranks}.\nGive each process its own, from 0 to {world_size - 1}.")
+        raise StateError(
+            f"The loaders have the ranks {ranks}.", f"Give each process its own, from 0 to {world_size - 1}."
+        )
     first, expected = replies[0]
     for who, theirs in replies[1:]:
         found = differences(theirs["data"], expected["data"]) or [
@@ -75,8 +77,8 @@ def verify(settings: dict[str, Any], rank: int, world_size: int, group: Any) -> 
         ]
         if found:
             raise StateError(
-                f"Rank {who} (there) and rank {first} (here) would not load the same epoch: {'; '.join(found)}.\n"
-                "Every rank needs the same shards and the same settings, the seed too."
+                f"Rank {who} (there) and rank {first} (here) would not load the same epoch: {'; '.join(found)}.",
+                "Every rank needs the same shards and the same settings, the seed too.",
             )
 
 
@@ -90,7 +92,7 @@ def _exchange(message: Any, world_size: int, group: Any) -> Sequence[Any]:
         dist.all_gather_object(replies, message, group)
     except RuntimeError as error:
         raise StateError(
-            "Another rank did not answer.\nLook for its error, such as a shard that is missing on its node."
+            "Another rank did not answer.", "Look for its error, such as a shard that is missing on its node."
         ) from error
     if len(replies) != world_size:
         raise ValueError(

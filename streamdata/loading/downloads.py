@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.shard import Shard
 from streamdata.order.plan import Plan
 from streamdata.order.steps import Steps
+from streamdata.shards.shard import Shard
 from streamdata.storage import cancellation
 from streamdata.storage.cache import CacheFull
 

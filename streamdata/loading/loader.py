@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from streamdata.datasets.dataset import Dataset
-from streamdata.datasets.ffcv_shard import FfcvShard
 from streamdata.datasets.identity import Identity, differences, identify
 from streamdata.datasets.lost_shards import as_when_saved, remedy_for
 from streamdata.errors import StateError, warn, whole_number
@@ -20,6 +19,7 @@ from streamdata.loading.progress import Point, Progress
 from streamdata.loading.state import State
 from streamdata.order.settings import Order
 from streamdata.order.steps import Steps
+from streamdata.shards.ffcv_shard import FfcvShard
 
 
 class _Sampler(NamedTuple):
@@ -161,8 +161,8 @@ class Loader:
         identity = self._identify() if blend is self._dataset._blend else identify(blend)
         if found := differences(saved.data, identity):
             raise StateError(
-                f"The state (there) was saved from other data than this loader has (here): {'; '.join(found)}.\n"
-                f"Open the same data, and {remedy_for(self._dataset._blend, blend)}."
+                f"The state (there) was saved from other data than this loader has (here): {'; '.join(found)}.",
+                f"Open the same data, and {remedy_for(self._dataset._blend, blend)}.",
             )
         is_mid_epoch = 0 < saved.point.samples_delivered < len(blend)
         self._shuffle = ordering.resume(saved.shuffle, self._order, self._world_size, is_mid_epoch=is_mid_epoch)

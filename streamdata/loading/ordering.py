@@ -37,17 +37,17 @@ def resume(saved: Shuffle, order: Order | None, world_size: int, *, is_mid_epoch
     asked = "sequential" if order is None else order.kind
     if asked != saved.kind and (asked != "auto" or saved.kind == "sequential"):
         raise StateError(
-            f"The state was saved in {saved.kind} order, and this loader has {asked}.\nPass the same shuffle=."
+            f"The state was saved in {saved.kind} order, and this loader has {asked}.", "Pass the same shuffle=."
         )
     for name, values in (("lanes", saved.lanes), ("window", saved.windows)):
         if (value := getattr(order, name, None)) and set(values) != {value}:
-            raise StateError(f"The state has {name}={values[0]}, and this loader {name}={value}.\nLeave {name} out.")
+            raise StateError(f"The state has {name}={values[0]}, and this loader {name}={value}.", f"Leave {name} out.")
     if saved.kind != "partition":
         return saved
     if is_mid_epoch and saved.lanes != (world_size,):
         raise StateError(
-            f"The state is from within an epoch that was partitioned over {saved.lanes[0]} ranks, not "
-            f"{world_size}.\nResume on that many, or start the next epoch with set_epoch instead."
+            f"The state is from within an epoch that was partitioned over {saved.lanes[0]} ranks, not {world_size}.",
+            "Resume on that many, or start the next epoch with set_epoch instead.",
         )
     return replace(saved, lanes=(world_size,))
 

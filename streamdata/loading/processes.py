@@ -19,7 +19,7 @@ import torch
 import torch.multiprocessing  # Teaches pickling between processes to share tensors.
 
 from streamdata.errors import DataWarning, warn
-from streamdata.loading.children import errors_fit_to_send, settle_in, start_context
+from streamdata.loading.children import errors_fit_to_send, prepare_worker, start_context
 from streamdata.loading.job import Job, Part
 from streamdata.loading.workers import Memory, cut, rows_of
 from streamdata.order.hashing import Ints
@@ -114,7 +114,7 @@ _worker: dict[str, Any] = {}
 
 def _start_worker(job: Job, slots: Slots, stopped: _Flag) -> None:
     _worker.update(job=job, slots=slots)
-    settle_in()
+    prepare_worker()
     cancellation.watch(stopped)
 
 

@@ -39,7 +39,7 @@ class State:
         try:
             if saved["version"] > VERSION:
                 raise StateError(
-                    f"The state has version {saved['version']}, from a later release.\nUpgrade streamdata."
+                    f"The state has version {saved['version']}, from a later release.", "Upgrade streamdata."
                 )
             point = Point(int(saved["epoch"]), int(saved["samples_delivered"]))
             lanes, windows = (tuple(map(int, saved[key])) for key in ("lanes", "windows"))
@@ -54,4 +54,4 @@ class State:
             return cls(point, Shuffle(saved["order"], int(saved["seed"]), lanes, windows), data)
         except (KeyError, TypeError, ValueError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise StateError(f"This is not a loader's state: {problem}.\nPass what state_dict() returned.") from None
+            raise StateError(f"This is not a loader's state: {problem}.", "Pass what state_dict() returned.") from None

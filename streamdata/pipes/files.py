@@ -9,16 +9,16 @@ from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any
 
-from streamdata.datasets.catalog import PathLike
-from streamdata.datasets.location import parse_location
-from streamdata.datasets.survey import Survey, survey
+from streamdata.discovery.catalog import PathLike
+from streamdata.discovery.listing import ShardListing, list_shards
+from streamdata.discovery.location import parse_location
 from streamdata.errors import NotFoundError
-from streamdata.formats import tar
 from streamdata.order.hashing import Purpose, hash_words
 from streamdata.order.permutation import permute
 from streamdata.pipes.adoption import adopt
 from streamdata.pipes.chain import Pipe, ShardingFilter, Shuffler
 from streamdata.pipes.request import Request
+from streamdata.shards import tar
 from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.stored_file import StoredFile
 from streamdata.storage.urls import split_locations
@@ -27,12 +27,12 @@ from streamdata.storage.urls import split_locations
 class ListedPath(str):
     """A path or URL without its secrets, which remembers where it was found and how to read it."""
 
-    found: Survey
+    found: ShardListing
     name: str
     cache: Cache
 
     @classmethod
-    def of(cls, found: Survey, name: str, cache: Cache, *, absolute: bool = False) -> "ListedPath":
+    def of(cls, found: ShardListing, name: str, cache: Cache, *, absolute: bool = False) -> "ListedPath":
         path = cls(found.folder.identify(name) if absolute else found.folder.show(name))
         path.found, path.name, path.cache = found, name, cache
         path.file()  # Raises if it is missing.
@@ -46,7 +46,7 @@ def expanded(path: PathLike) -> list[ListedPath]:
     """A folder, glob or range stands for all its shards."""
     if isinstance(path, ListedPath):
         return [path]
-    found, cache = survey(parse_location(os.fspath(path), {}), None), Cache()
+    found, cache = list_shards(parse_location(os.fspath(path), {}), None), Cache()
     return [ListedPath.of(found, name, cache) for name in found.names]
 
 
@@ -103,10 +103,10 @@ class FileLister(Listed):
         for item in [root] if isinstance(root, str | os.PathLike) else root:
             for text in split_locations(os.fspath(item)):
                 location = parse_location(text, storage_options or {})
-                found = survey(location, split, keep=keep)
+                found = list_shards(location, split, keep=keep)
                 names = [name for name in found.names if not location.patterns or keep(posixpath.basename(name))]
                 if not names:
-                    raise NotFoundError(f"Nothing in {found.folder.show()} matches {masks!r}.\nCheck the masks.")
+                    raise NotFoundError(f"Nothing in {found.folder.show()} matches {masks!r}.", "Check the masks.")
                 paths += [ListedPath.of(found, name, cache, absolute=abspath) for name in names]
         super().__init__(paths)
 

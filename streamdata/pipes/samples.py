@@ -9,10 +9,7 @@ import numpy as np
 
 from streamdata.datasets.absence import require_field
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.counting import count_samples
-from streamdata.datasets.shard import Shard
 from streamdata.datasets.source import Source, read_rows
-from streamdata.datasets.tar_shard import TarShard
 from streamdata.errors import DataError, MissingFieldError, SampleError
 from streamdata.formats.fields import EVERY_MEMBER, Places
 from streamdata.loading import ordering
@@ -23,6 +20,9 @@ from streamdata.order.settings import Order
 from streamdata.pipes.chain import Filter, Mapper, Pipe
 from streamdata.pipes.files import ListedPath, TarMembers, listed
 from streamdata.pipes.request import Request
+from streamdata.shards.counting import count_samples
+from streamdata.shards.shard import Shard
+from streamdata.shards.tar_shard import TarShard
 
 _READ_AT_ONCE = 32
 _MAX_BAD_FRACTION = 0.05
@@ -55,7 +55,7 @@ class Samples(Pipe):
                 rows = blend.rows(samples[start : start + _READ_AT_ONCE])
                 for (shard, _), (key, members) in zip(rows, read_rows(rows, EVERY_MEMBER, by_range=False)):
                     if not isinstance(shard, TarShard):
-                        raise DataError(f"{shard.file.shown} is not a tar shard.\nRead it with Loader.")
+                        raise DataError(f"{shard.file.shown} is not a tar shard.", "Read it with Loader.")
                     self._ledger.record(1, [(key, members)] if isinstance(members, SampleError) else [])
                     if not isinstance(members, SampleError):
                         item = Item(__key__=key, **{extension: io.BytesIO(data) for extension, data in members})

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from streamdata.datasets.catalog import PathLike
 from streamdata.datasets.opening import open_dataset
+from streamdata.discovery.catalog import PathLike
 from streamdata.pipes.chain import Pipe
 from streamdata.pipes.samples import Samples
 from streamdata.pipes.transform import apply_transform

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from streamdata.datasets.catalog import PathLike
 from streamdata.datasets.opening import open_dataset
+from streamdata.discovery.catalog import PathLike
 from streamdata.imaging.augment import RandAugment
 from streamdata.imaging.crops import CenterCrop, RandomResizedCrop
 from streamdata.imaging.transform import ImageTransform

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.datasets.catalog import PathLike
 from streamdata.datasets.dataset import Dataset
-from streamdata.datasets.ffcv_shard import FfcvShard
 from streamdata.datasets.opening import open_dataset
+from streamdata.discovery.catalog import PathLike
 from streamdata.errors import DataError
 from streamdata.export.ffcv import write_ffcv_dataset
 from streamdata.export.folders import ClassFolders
@@ -25,6 +24,7 @@ from streamdata.loading.loader import Loader
 from streamdata.order.hashing import Purpose, hash_words
 from streamdata.order.settings import Order
 from streamdata.recipes.imagenet import EVALUATION, TRAINING
+from streamdata.shards.ffcv_shard import FfcvShard
 from streamdata.storage.files import digest, locked
 
 try:
@@ -126,8 +126,8 @@ class ImagenetFfcvDataModule(LightningDataModule):
         if small := [at for at, count in enumerate(counts) if 0 < count <= self._held_out]:
             folder = self._train_folders.root / self._train_folders.classes[small[0]]
             raise DataError(
-                f"{folder} has {counts[small[0]]} images, so holding out {self._held_out} leaves none to train on.\n"
-                "Lower num_imgs_per_val_class."
+                f"{folder} has {counts[small[0]]} images, so holding out {self._held_out} leaves none to train on.",
+                "Lower num_imgs_per_val_class.",
             )
         # By class, in an order that no seed changes: runs that are compared validate on the same images.
         ranked = np.lexsort((hash_words(Purpose.EXPORT, np.arange(len(labels))), labels))

@@ -90,8 +90,8 @@ class Entry:
             if error.errno is None or isinstance(error, FileNotFoundError):
                 raise
             raise StorageError(
-                f"Cannot store {self._shown} in the cache, {self._cache.dir}: {error.strerror}.\n"
-                "Give Cache another dir, or a limit that the disk has room for."
+                f"Cannot store {self._shown} in the cache, {self._cache.dir}: {error.strerror}.",
+                "Give Cache another dir, or a limit that the disk has room for.",
             ) from None
         finally:
             partial.unlink(missing_ok=True)
@@ -102,8 +102,8 @@ class Entry:
         cache = self._cache
         if whole > cache.limit:
             raise StorageError(
-                f"{self._shown} takes at least {show_size(whole)}, and the cache's limit is "
-                f"{show_size(cache.limit)}.\nPass a larger one: cache=Cache(limit=...)."
+                f"{self._shown} takes at least {show_size(whole)}, and the cache's limit is {show_size(cache.limit)}.",
+                "Pass a larger one: cache=Cache(limit=...).",
             )
         with locked(cache.dir / "room.lock"):
             if not _evict(cache.dir, down_to=cache.limit - more):

@@ -32,7 +32,7 @@ def make_cache_folder(path: Path) -> None:
     with suppress(OSError):
         path.mkdir(parents=True, exist_ok=True)
     if not (path.is_dir() and os.access(path, os.W_OK)):
-        raise StorageError(f"Cannot write to the cache, {path}.\nSet STREAMDATA_CACHE to a writable folder.")
+        raise StorageError(f"Cannot write to the cache, {path}.", "Set STREAMDATA_CACHE to a writable folder.")
 
 
 def digest(*parts: object) -> str:
@@ -59,7 +59,7 @@ def write_output(path: Path) -> Iterator[BinaryIO]:
     if is_url_as_path(str(path)):
         raise ValueError(f"Cannot write to a URL, {redact(str(path))}.\nWrite to a local file, and upload that.")
     if path.is_dir():
-        raise StorageError(f"Cannot write {path}: it is a folder.\nGive the name of a file.")
+        raise StorageError(f"Cannot write {path}: it is a folder.", "Give the name of a file.")
     started = False
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ def write_output(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         if started and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise  # From reading the input.
-        raise StorageError(f"Cannot write {path}: {error.strerror}.\nMake room, or choose another place.") from None
+        raise StorageError(f"Cannot write {path}: {error.strerror}.", "Make room, or choose another place.") from None
 
 
 @contextmanager
@@ -106,8 +106,8 @@ def take_lock(file: BinaryIO, kind: int) -> bool:
     except OSError as error:
         if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise StorageError(
-                f"The file system has no file locks ({error.strerror}).\nKeep STREAMDATA_CACHE and "
-                "what you export on a local disk, or mount the file system with flock."
+                f"The file system has no file locks ({error.strerror}).",
+                "Keep STREAMDATA_CACHE and what you export on a local disk, or mount the file system with flock.",
             ) from None
         raise
     return True

@@ -66,8 +66,8 @@ class HttpTransport:
             elif levels > 1:
                 if (inner := self._list(folder + quote(name), query, levels - 1)) is None:
                     raise StorageError(
-                        f"{redact(folder + name)} cannot be listed, though the folder above links to it.\n"
-                        "Allow that on the server, or name the shards by a range."
+                        f"{redact(folder + name)} cannot be listed, though the folder above links to it.",
+                        "Allow that on the server, or name the shards by a range.",
                     )
                 listing.update(dict.fromkeys(name + one for one in inner))
         return listing

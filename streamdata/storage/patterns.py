@@ -33,7 +33,9 @@ def expand_braces(pattern: str) -> list[str]:
     pieces = _BRACES.split(pattern)
     choices = [_choices(body) for body in pieces[1::2]]
     if (count := math.prod(len(options) for options, _ in choices)) > MOST_NAMES:
-        raise ConfigError(f"{pattern} stands for {count:,} names, and the limit is {MOST_NAMES:,}.\nCheck its ranges.")
+        raise ConfigError(
+            f"{pattern} stands for {count:,} names, and the limit is {MOST_NAMES:,}.", "Check its ranges."
+        )
     columns = [[str(option).zfill(width) for option in options] for options, width in choices]
     names = []
     for chosen in product(*columns):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
+from streamdata.storage import traffic
 from streamdata.storage.folder import Listing, Stamp
 from streamdata.storage.http import HttpTransport
 from streamdata.storage.patterns import is_glob
@@ -72,6 +73,7 @@ class RemoteFolder:
             try:
                 for chunk in self._transport.stream(self._url(name), reached, stop, expect):
                     reached += len(chunk)
+                    traffic.report(len(chunk))
                     ending = (ending + chunk[-len(_END_OF_TAR) :])[-len(_END_OF_TAR) :]
                     retries.failures = 0
                     yield chunk

@@ -38,18 +38,18 @@ class Retries:
         if isinstance(error, ObjectChanged):
             raise ShardError.of(shown, "changed while it was in use", "Start again to read the new version")
         if status in (404, 410):
-            raise NotFoundError(f"{shown} does not exist (404).\nCheck the URL.")
+            raise NotFoundError(f"{shown} does not exist (404).", "Check the URL.")
         if status in (401, 403):
             remedy = "Check the credentials in storage_options or the environment, or the URL's signature."
-            raise AccessDenied(f"Access to {shown} is denied ({status}): {cause}\n{remedy}")
+            raise AccessDenied(f"Access to {shown} is denied ({status}): {cause}", f"{remedy}")
         is_mistake = isinstance(error, ValueError | TypeError) or type(error).__name__ in _BOTOCORE_MISTAKES
         if is_mistake or (400 <= status < 500 and status not in (408, 429)):
-            raise StorageError(f"Cannot read {shown}: {cause}\nCheck the URL and storage_options.")
+            raise StorageError(f"Cannot read {shown}: {cause}", "Check the URL and storage_options.")
         self.failures += 1
         if self.failures >= self._attempts:
             raise StorageError(
-                f"Cannot read {shown}: {self.failures} attempts in a row failed, the last with {cause}\n"
-                "Check the server and the network, or raise STREAMDATA_ATTEMPTS or STREAMDATA_TIMEOUT."
+                f"Cannot read {shown}: {self.failures} attempts in a row failed, the last with {cause}",
+                "Check the server and the network, or raise STREAMDATA_ATTEMPTS or STREAMDATA_TIMEOUT.",
             )
         backoff = _FIRST_WAIT * 2 ** min(self.failures - 1, 16) * _jitter.uniform(1, 1.5)
         wait = min(_LONGEST_WAIT, max(backoff, _retry_after(error)))

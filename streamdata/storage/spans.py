@@ -52,7 +52,7 @@ def _request(file: StoredFile, pieces: list[tuple[int, int]]) -> list[bytes]:
     blobs = []
     for run in runs:
         start, stop = run[0][0], max(map(sum, run))
-        with file.blamed():
+        with file.with_shard_context():
             data = b"".join(file.folder.chunks(file.name, start, stop, expect=file.stamp))
         blobs += [data[offset - start : offset - start + size] for offset, size in run]
     return blobs

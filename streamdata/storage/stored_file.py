@@ -24,7 +24,7 @@ class StoredFile:
     def stamp(self) -> Stamp:
         """The file's stamp when it was first asked for."""
         if self._stamp is None:
-            with self.blamed():
+            with self.with_shard_context():
                 self._stamp = self.folder.stamp(self.name)
         return self._stamp
 
@@ -40,7 +40,7 @@ class StoredFile:
     @contextmanager
     def open(self, *, urgent: bool = True) -> Iterator[BinaryIO]:
         """The plain bytes as a local file, downloaded and inflated into the cache if need be."""
-        with self.blamed(), ExitStack() as stack:
+        with self.with_shard_context(), ExitStack() as stack:
             if not self.folder.is_remote:
                 path = self.folder.identify(self.name)
                 file: BinaryIO = stack.enter_context(open(path, "rb", buffering=0))
@@ -52,7 +52,7 @@ class StoredFile:
             yield file
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def with_shard_context(self) -> Iterator[None]:
         """Turns I/O errors into errors that name this shard."""
         try:
             yield

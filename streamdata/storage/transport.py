@@ -85,7 +85,7 @@ class FsspecTransport:
             protocols = [link.partition("://")[0] for link in url.split("::")]
             package = next((_EXTRAS[protocol] for protocol in protocols if protocol in _EXTRAS), None)
             remedy = f"Install it: pip install {package}" if package else str(error)
-            raise StorageError(f"{redact(url)} needs an fsspec back end that is not installed.\n{remedy}") from None
+            raise StorageError(f"{redact(url)} needs an fsspec back end that is not installed.", f"{remedy}") from None
 
 
 def _call(system: Any, method: str, path: str, patience: int = 1, **options: Any) -> Any:

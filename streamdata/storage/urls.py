@@ -59,6 +59,6 @@ def _refuse_command(command: str) -> ConfigError:
     url = re.search(r"\w+://[^\s'\"|]+", command) or re.search(r"[^\s'\"|]+\.(tar|tgz)\S*", command)
     example = redact(url.group()) if url else "s3://bucket/{0000..0099}.tar"
     return ConfigError(
-        f"A pipe: URL runs a shell command, which streamdata never does.\n"
-        f"Give the shards' own location instead: {example}"
+        "A pipe: URL runs a shell command, which streamdata never does.",
+        f"Give the shards' own location instead: {example}",
     )

@@ -11,9 +11,8 @@ import pytest
 
 from streamdata import DataError, Loader, open_dataset
 from streamdata.cli.main import main
-from streamdata.datasets import tar_shard
-from streamdata.datasets.stored_index import Row, write_index
-from streamdata.formats import tar
+from streamdata.shards import tar, tar_shard
+from streamdata.shards.stored_index import Row, write_index
 from tests.support.ranks import labels, loaders
 from tests.support.shards import samples, write, write_shards, write_tar
 
@@ -51,8 +50,8 @@ def test_a_cache_that_cannot_be_written_is_a_clear_error(shards, monkeypatch):
 def test_ranks_that_start_together_share_the_scan(tmp_path):
     code = f"""
 import sys, time, streamdata
-from streamdata.datasets.stored_index import Row, write_index
-from streamdata.formats import tar
+from streamdata.shards.stored_index import Row, write_index
+from streamdata.shards import tar
 scan, open_dataset = tar.scan, streamdata.open_dataset
 tar.scan = lambda file, shown: print(shown) or time.sleep(0.1) or scan(file, shown)
 print(flush=True), sys.stdin.read()

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from streamdata import DataError, DataWarning, open_dataset
-from streamdata.formats import tar
+from streamdata.shards import tar
 from tests.support.shards import encode, picture, write, write_shards, write_tar
 
 

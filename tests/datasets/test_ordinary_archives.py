@@ -12,7 +12,7 @@ import pytest
 import webdataset
 
 from streamdata import DataError, DataWarning, open_dataset
-from streamdata.formats import tar
+from streamdata.shards import tar
 from streamdata.storage import compression
 from tests.support.shards import jpeg, link, samples, tar_bytes, write, write_shards, write_tar
 

@@ -1,7 +1,7 @@
 import pytest
 
 from streamdata import DataError, DataWarning, Loader, open_dataset
-from streamdata.datasets.registry import load_registry
+from streamdata.discovery.registry import load_registry
 from tests.support.ranks import labels, loaders
 from tests.support.shards import encode, jpeg, picture, write, write_shards, write_tar
 

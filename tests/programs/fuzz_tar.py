@@ -10,9 +10,9 @@ from collections import Counter
 from unittest import mock
 
 from streamdata import DataError
-from streamdata.datasets.table import Table, encode_table
-from streamdata.formats import tar
-from streamdata.formats.grouping import group
+from streamdata.shards import tar
+from streamdata.shards.grouping import group
+from streamdata.shards.table import Table, encode_table
 from streamdata.storage.folder import Stamp
 from tests.support.shards import link, tar_bytes
 

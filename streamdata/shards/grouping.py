@@ -2,14 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
-from streamdata.formats.tar import Member
+from streamdata.formats.extensions import CAPTION_EXTENSIONS, IMAGE_EXTENSIONS, image_among
+from streamdata.shards.tar import Member
 
-IMAGE_EXTENSIONS = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-)
-CAPTION_EXTENSIONS = (".txt", ".text", ".caption")
 _COMPANIONS = frozenset({*CAPTION_EXTENSIONS, ".cls", ".json"})
 
 Group = tuple[str, dict[str, Member]]  # A stem, and its members by extension.
@@ -63,15 +59,6 @@ def group(members: Sequence[Member]) -> Grouping:
         else:
             grouping.samples.append((stem, fields))
     return grouping
-
-
-@lru_cache(maxsize=1024)
-def image_among(extensions: tuple[str, ...]) -> int | None:
-    """Which member is the image: the first with a plain image extension, else with a compound one."""
-    lowered = [extension.lower() for extension in extensions]
-    plain = (at for at, extension in enumerate(lowered) if extension in IMAGE_EXTENSIONS)
-    compound = (at for at, extension in enumerate(lowered) if extension[extension.rfind(".") :] in IMAGE_EXTENSIONS)
-    return next(plain, next(compound, None))
 
 
 def _dotted_stems(members: Sequence[Member]) -> set[str]:

@@ -149,7 +149,7 @@ class FfcvFile:
         return tuple(side for side in shape if side), element
 
     def _error(self, problem: str, remedy: str = "Copy or export it again") -> ShardError:
-        return ShardError(f"{self._shown} {problem}.\n{remedy}.")
+        return ShardError(f"{self._shown} {problem}.", f"{remedy}.")
 
 
 def _array(shape: tuple[int, ...], element: Any, data: memoryview) -> Any:

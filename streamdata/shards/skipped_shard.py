@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from streamdata.datasets import index
-from streamdata.datasets.stored_index import StoredIndex
-from streamdata.datasets.table import Table
 from streamdata.errors import SampleError
+from streamdata.shards import index
+from streamdata.shards.stored_index import StoredIndex
+from streamdata.shards.table import Table
 from streamdata.storage.stored_file import StoredFile
 
 

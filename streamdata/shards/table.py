@@ -9,7 +9,7 @@ import json
 import struct
 from itertools import chain
 
-from streamdata.formats.grouping import Grouping
+from streamdata.shards.grouping import Grouping
 from streamdata.storage.folder import Stamp
 
 VERSION = 1

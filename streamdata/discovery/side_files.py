@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from streamdata.datasets.counting import map_over
-from streamdata.datasets.stored_index import FILE_NAME, StoredIndex
-from streamdata.datasets.tar_shard import Claim
 from streamdata.errors import ConfigError, warn
 from streamdata.formats.text import decode_text, filled_lines
+from streamdata.shards.counting import map_over
+from streamdata.shards.stored_index import FILE_NAME, StoredIndex
+from streamdata.shards.tar_shard import Claim
 from streamdata.storage.folder import Folder, Listing
 from streamdata.storage.patterns import MOST_NAMES
 from streamdata.storage.retry import AccessDenied
@@ -132,7 +132,7 @@ class SideFiles:
         except (ValueError, RecursionError) as error:
             problem = f"{self._folder.show(name)} is not valid JSON: {error}."
             if needed:
-                raise ConfigError(f"{problem}\nRepair it, or delete it and name the shards by a pattern.") from None
+                raise ConfigError(f"{problem}", "Repair it, or delete it and name the shards by a pattern.") from None
             warn(f"{problem} The shards are counted by scanning.", once_for=f"json {self._folder.identify()}")
             return {}
         return document if isinstance(document, dict) else {}
@@ -148,7 +148,7 @@ class SideFiles:
             for chunk in self._folder.chunks(name, expect=self._listing[name] if self._listing else None):
                 data += chunk
                 if len(data) > LARGEST_SIDE_FILE:
-                    raise ConfigError(f"{shown} is past the limit of {LARGEST_SIDE_FILE >> 20} MiB.\nMove it away.")
+                    raise ConfigError(f"{shown} is past the limit of {LARGEST_SIDE_FILE >> 20} MiB.", "Move it away.")
         except (FileNotFoundError, AccessDenied):  # A bucket that hides its listing says 403 for 404.
             return None
         return decode_text(bytes(data), shown)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from streamdata.datasets.table import VERSION, Table, encode_table
 from streamdata.errors import ShardError
-from streamdata.formats import tar
-from streamdata.formats.grouping import group
+from streamdata.shards import tar
+from streamdata.shards.grouping import group
+from streamdata.shards.table import VERSION, Table, encode_table
 from streamdata.storage.files import cache_home, digest, locked, make_cache_folder, map_file, try_locked, write_whole
 from streamdata.storage.stored_file import StoredFile
 

@@ -51,7 +51,7 @@ class SkipList:
         for entry, paths in self._matches.items():
             if len(paths) != 1:
                 found = " and ".join(sorted(paths)[:2]) or "no shard of this dataset"
-                raise ConfigError(f"{entry} in skip_shards matches {found}.\nGive the path as the error showed it.")
+                raise ConfigError(f"{entry} in skip_shards matches {found}.", "Give the path as the error showed it.")
 
 
 def _absolute(entry: str) -> str:

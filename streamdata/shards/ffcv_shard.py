@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from streamdata.errors import MissingFieldError, ShardError
-from streamdata.formats.ffcv import FfcvFile, Kind
 from streamdata.formats.fields import Places
 from streamdata.formats.images import decode_image
 from streamdata.order.cycles import Layout
 from streamdata.order.hashing import Ints
+from streamdata.shards.ffcv import FfcvFile, Kind
 from streamdata.storage.files import map_file
 from streamdata.storage.spans import Span
 from streamdata.storage.stored_file import StoredFile
@@ -66,9 +66,9 @@ class FfcvShard:
     def check_unchanged(self) -> None:
         """Raw pixels from the wrong file would pass for an image, so a new export must be noticed."""
         file = self.file
-        with file.blamed():
+        with file.with_shard_context():
             if not file.folder.is_remote and file.folder.stamp(file.name) != file.stamp:
-                raise ShardError(f"{file.shown} changed while it was in use.\nOpen it again.")
+                raise ShardError(f"{file.shown} changed while it was in use.", "Open it again.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_parsed": None}

@@ -27,7 +27,9 @@ class Location:
 def parse_location(text: str, storage_options: Mapping[str, Any]) -> Location:
     text = text.removeprefix("file://")
     if is_url_as_path(text) and not os.path.lexists(text):
-        raise NotFoundError(f"{redact(text)} is a URL that has lost a slash, as in a pathlib.Path.\nPass it as a str.")
+        raise NotFoundError(
+            f"{redact(text)} is a URL that has lost a slash, as in a pathlib.Path.", "Pass it as a str."
+        )
     return _remote(text, storage_options) if is_url(text) else _local(os.path.expanduser(text))
 
 
@@ -40,11 +42,11 @@ def join(base: str, relative: str) -> str:
 
 
 def missing_folder(shown: str) -> NotFoundError:
-    return NotFoundError(f"There is no folder {redact(shown)}.\n{_LAYOUT}")
+    return NotFoundError(f"There is no folder {redact(shown)}.", f"{_LAYOUT}")
 
 
 def empty_folder(shown: str) -> NotFoundError:
-    return NotFoundError(f"There are no tar shards in {shown}.\n{_LAYOUT}")
+    return NotFoundError(f"There are no tar shards in {shown}.", f"{_LAYOUT}")
 
 
 def _local(path: str) -> Location:

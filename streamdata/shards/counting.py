@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from streamdata.datasets import index
-from streamdata.datasets.table import Table
-from streamdata.datasets.tar_shard import TarShard, strays_warning, unterminated_warning
 from streamdata.errors import warn
+from streamdata.shards import index
+from streamdata.shards.table import Table
+from streamdata.shards.tar_shard import TarShard, strays_warning, unterminated_warning
 from streamdata.storage import cancellation
 from streamdata.storage.folder import Folder, LocalFolder
 from streamdata.storage.sizes import show_size

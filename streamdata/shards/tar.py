@@ -8,7 +8,7 @@ from zlib import adler32
 from streamdata.errors import ShardError
 
 try:
-    from streamdata.formats._walk import walk
+    from streamdata.shards._walk import walk
 except ImportError:
     walk = None  # type: ignore[assignment]
 

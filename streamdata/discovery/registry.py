@@ -56,10 +56,10 @@ def load_registry(path: str | os.PathLike[str] | None = None) -> dict[str, Entry
                 data = file.read(LARGEST_FILE + 1)
         except OSError as error:
             raise NotFoundError(
-                f"Cannot read the registry {path}: {error.strerror}.\nCheck registry= or STREAMDATA_REGISTRY."
+                f"Cannot read the registry {path}: {error.strerror}.", "Check registry= or STREAMDATA_REGISTRY."
             ) from None
         if len(data) > LARGEST_FILE:
-            raise ConfigError(f"{path} is past the limit of {LARGEST_FILE >> 20} MiB.\nName shards by a range.")
+            raise ConfigError(f"{path} is past the limit of {LARGEST_FILE >> 20} MiB.", "Name shards by a range.")
         _add(entries, data, str(path))
     return entries
 
@@ -87,7 +87,7 @@ class _TextLoader(yaml.SafeLoader):
 def _add(entries: dict[str, Entry], data: bytes, shown: str) -> None:
     document = _parse(data, shown)
     if isinstance(document.get("version"), str) and (version := document.pop("version")) != str(VERSION):
-        raise ConfigError(f"{shown} has version {version}, and this release reads {VERSION}.\nUpgrade streamdata.")
+        raise ConfigError(f"{shown} has version {version}, and this release reads {VERSION}.", "Upgrade streamdata.")
     known = [field.name for field in fields(Entry)]
     for name, keys in document.items():
         name, where = str(name).lower(), f"{shown}, in {name}"
@@ -115,8 +115,8 @@ def _parse(data: bytes, shown: str) -> dict[Any, Any]:
         mark = getattr(error, "problem_mark", None)
         where = f"{shown}, line {mark.line + 1}" if mark else shown
         raise ConfigError(
-            f"{where} is not valid YAML: {redact(str(getattr(error, 'problem', None) or error))}.\n"
-            'A pattern that starts with { or * needs quotes: shards: "{0000..0099}.tar"'
+            f"{where} is not valid YAML: {redact(str(getattr(error, 'problem', None) or error))}.",
+            'A pattern that starts with { or * needs quotes: shards: "{0000..0099}.tar"',
         ) from None
     if not isinstance(document, dict | None):
         raise ConfigError(f"{shown} should map names to entries, such as {_EXAMPLE}")
@@ -125,7 +125,7 @@ def _parse(data: bytes, shown: str) -> dict[Any, Any]:
 
 def _text(value: Any, where: str) -> str:
     if not isinstance(value, str):
-        raise ConfigError(f"{where} should be one text.\nPut it in quotes if it starts with a bracket or a brace.")
+        raise ConfigError(f"{where} should be one text.", "Put it in quotes if it starts with a bracket or a brace.")
     return value
 
 
@@ -148,7 +148,7 @@ def _mix(value: Any, where: str) -> Mix:
             try:
                 numbers = tuple(float(_text(share, where)) for share in shares.values())
             except ValueError as error:
-                raise ConfigError(f"{where}: {error}.\nWrite numbers such as 0.7 or 3.") from None
+                raise ConfigError(f"{where}: {error}.", "Write numbers such as 0.7 or 3.") from None
             return Mix(tuple(map(str, shares)), **{kind: numbers})
     raise ConfigError(f"{where} should be {_MIX_EXAMPLE}.")
 

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from streamdata.datasets import index
-from streamdata.datasets.stored_index import StoredIndex
-from streamdata.datasets.table import Table
 from streamdata.errors import SampleError, ShardError, warn
 from streamdata.formats.fields import Parser, Places, find_fields
-from streamdata.formats.tar import BLOCK, UNREADABLE, declared_size
+from streamdata.shards import index
+from streamdata.shards.stored_index import StoredIndex
+from streamdata.shards.table import Table
+from streamdata.shards.tar import BLOCK, UNREADABLE, declared_size
 from streamdata.storage.spans import Span
 from streamdata.storage.stored_file import StoredFile
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-from streamdata.datasets.ffcv_shard import FfcvShard
-from streamdata.datasets.location import FFCV_NAME, TAR_NAME, Location, empty_folder, missing_folder
-from streamdata.datasets.side_files import SideFiles
-from streamdata.datasets.tar_shard import TarShard
+from streamdata.discovery.location import FFCV_NAME, TAR_NAME, Location, empty_folder, missing_folder
+from streamdata.discovery.side_files import SideFiles
 from streamdata.errors import ConfigError, NotFoundError, ShardError, suggest
-from streamdata.formats.ffcv import looks_like_ffcv
 from streamdata.formats.fields import Places
+from streamdata.shards.ffcv import looks_like_ffcv
+from streamdata.shards.ffcv_shard import FfcvShard
+from streamdata.shards.tar_shard import TarShard
 from streamdata.storage.cache import Cache
 from streamdata.storage.folder import Folder, Listing
 from streamdata.storage.patterns import is_glob, matches, natural_key
@@ -22,7 +22,7 @@ from streamdata.storage.urls import is_http, redact
 
 
 @dataclass(frozen=True)
-class Survey:
+class ShardListing:
     folder: Folder
     names: list[str]  # In dataset order. Some may be promised, but not there.
     listing: Listing | None
@@ -54,7 +54,7 @@ class Survey:
         raise ShardError.of(shown, f"is missing, though {promiser} lists it", remedy)
 
 
-def survey(
+def list_shards(
     location: Location,
     split: str | None,
     *,
@@ -62,7 +62,7 @@ def survey(
     keep: Callable[[str], object] = TAR_NAME.fullmatch,
     all_splits: bool = False,
     use_index: bool = True,
-) -> Survey:
+) -> ShardListing:
     """Lists a location.
 
     Args:
@@ -84,14 +84,14 @@ def survey(
         names = sorted(filter(keep, {*present, *missing} - misplaced), key=natural_key)
         if not names and listing is None:
             raise NotFoundError(
-                f"{folder.show()} cannot be listed.\nName its shards by a range: {folder.show('{00000..00099}.tar')}"
+                f"{folder.show()} cannot be listed.", f"Name its shards by a range: {folder.show('{00000..00099}.tar')}"
             )
         if not names:
             raise empty_folder(folder.show())
     if split or (patterns is None and not all_splits):
         names = _of_split(folder, names, side_files, split)
     side_files.read_stats(names)
-    return Survey(folder, names, listing, side_files)
+    return ShardListing(folder, names, listing, side_files)
 
 
 def _list(location: Location) -> Listing | None:
@@ -120,7 +120,7 @@ def _expand(folder: Folder, patterns: list[str], present: list[str]) -> list[str
             pattern += "/**"  # One of `{train,extra}`.
         found = sorted((name for name in present if matches(name, pattern)), key=natural_key)
         if not found:
-            raise NotFoundError(f"Nothing matches {redact(folder.show(pattern))}.\nCheck the pattern and the folder.")
+            raise NotFoundError(f"Nothing matches {redact(folder.show(pattern))}.", "Check the pattern and the folder.")
         names += list(filter(TAR_NAME.fullmatch, found)) or found
     return names
 
@@ -130,12 +130,18 @@ def _of_split(folder: Folder, names: list[str], side_files: SideFiles, split: st
     if split is None:
         if sum(not set(shards).isdisjoint(names) for shards in splits.values()) > 1:
             raise ConfigError(
-                f"{folder.show()} holds several splits: {', '.join(sorted(splits))}.\nChoose one with split=."
+                f"{folder.show()} holds several splits: {', '.join(sorted(splits))}.",
+                "Choose one with split=.",
+                command_remedy="Choose one with --split.",
             )
         return names
     listed = set(splits.get(split, ()))
     if chosen := [name for name in names if name in listed or name.startswith(f"{split}/")]:
         return chosen
     known = {*splits, *(name.partition("/")[0] for name in names if "/" in name)}
-    advice = suggest(split, known) if known else "It has no splits: leave split= out."
-    raise ConfigError(f"{folder.show()} has no split {split!r}. {advice}")
+    problem = f"{folder.show()} has no split {split!r}."
+    if known:
+        raise ConfigError(f"{problem} {suggest(split, known)}")
+    raise ConfigError(
+        problem, "It has no splits: leave split= out.", command_remedy="It has no splits: leave --split out."
+    )

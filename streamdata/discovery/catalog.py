@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from streamdata.datasets.location import FFCV_NAME, TAR_NAME, Location, join, parse_location
-from streamdata.datasets.registry import Entry, load_registry
+from streamdata.discovery.location import FFCV_NAME, TAR_NAME, Location, join, parse_location
+from streamdata.discovery.registry import Entry, load_registry
 from streamdata.errors import NotFoundError, suggest
 from streamdata.storage.patterns import has_braces, is_glob
 from streamdata.storage.urls import is_url, split_locations

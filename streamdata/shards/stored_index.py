@@ -11,9 +11,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from streamdata.datasets.index import load_table, save_table, table_path
-from streamdata.datasets.table import PREFIX, Table
 from streamdata.errors import ConfigError
+from streamdata.shards.index import load_table, save_table, table_path
+from streamdata.shards.table import PREFIX, Table
 from streamdata.storage.files import digest, map_file, write_output
 from streamdata.storage.folder import Folder
 
@@ -53,7 +53,7 @@ class StoredIndex:
             raise self._damaged()
         _, version, length = PREFIX.unpack(prefix)
         if version > VERSION:
-            raise ConfigError(f"{self.shown} has version {version}, from a later release.\nUpgrade streamdata.")
+            raise ConfigError(f"{self.shown} has version {version}, from a later release.", "Upgrade streamdata.")
         directory = bytes(self._read(PREFIX.size, PREFIX.size + length))
         within = name.removesuffix(FILE_NAME)
         try:
@@ -86,4 +86,4 @@ class StoredIndex:
         return self._mapped[start:stop]
 
     def _damaged(self) -> ConfigError:
-        return ConfigError(f"{self.shown} is damaged.\nDelete it, or make it again: streamdata index --store.")
+        return ConfigError(f"{self.shown} is damaged.", "Delete it, or make it again: streamdata index --store.")

@@ -1,0 +1,1 @@
+"""Files of samples, each behind the one `Shard` protocol, and the index of what lies where in a tar."""
