@@ -17,7 +17,8 @@ from streamdata.datasets.source import read_rows
 from streamdata.errors import DataError, SampleError
 from streamdata.export.parallel import map_in_order
 from streamdata.imaging import kernel
-from streamdata.imaging.views import render_views
+from streamdata.imaging.transform import view_of
+from streamdata.imaging.views import ViewJob, render_views
 from streamdata.loading import host, ordering
 from streamdata.loading.loader import Loader
 from streamdata.order.hashing import hash_words
@@ -40,11 +41,11 @@ def run(args: Namespace) -> Report:
         records = read_rows(blend.rows(samples), ("image",), by_range=False)
         return [None if isinstance(values, SampleError) else values[0] for _, values in records]
 
-    view, images = transform._view(0), (read(0) * _DECODED_AT_ONCE)[:_DECODED_AT_ONCE]
+    view, images = view_of(transform, 0), (read(0) * _DECODED_AT_ONCE)[:_DECODED_AT_ONCE]
     out = np.empty((len(images), view.format.image_bytes), np.uint8)
 
     def decode(_: int) -> list[Any]:
-        render_views(images, [(view, hash_words(np.arange(len(images))), out)])
+        render_views(images, [ViewJob(view, hash_words(np.arange(len(images))), out)])
         return images
 
     def in_threads(work: Callable[[int], list[Any]], threads: int) -> Iterator[list[Any]]:

@@ -17,7 +17,8 @@ StoredImage = bytes | memoryview | Pixels
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
-def decode_image(stored: StoredImage, *, exif_orientation: bool = False) -> Image.Image:
+def decode_image(stored: StoredImage, *, exif_orientation: bool = False, keep_mode: bool = False) -> Image.Image:
+    """The image in RGB, or with `keep_mode` in the mode of its file. Raises `SampleError` if it has none."""
     if isinstance(stored, np.ndarray):
         return Image.fromarray(stored)
     try:
@@ -28,6 +29,8 @@ def decode_image(stored: StoredImage, *, exif_orientation: bool = False) -> Imag
         image.load()
         if exif_orientation:
             ImageOps.exif_transpose(image, in_place=True)
+        if keep_mode:
+            return image
         return to_rgb(image)
     except UnidentifiedImageError:
         raise SampleError(f"its image {_what_it_is(bytes(stored[:256]))}") from None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamdata.order.hashing import Words, uniform
+from streamdata.order.hashing import Ints, Words, uniform
 
 Geometry = NDArray[np.int32]
 Sizes = NDArray[np.int32]  # A row of width and height for each image.
@@ -67,6 +67,16 @@ class RandomResizedCrop:
             box[failed] = np.clip(np.rint(whole[:, ::-1] * [widest, 1 / narrowest]), 1, whole)
             start[failed] = (whole - box[failed]) // 2
         return _rows(start, box, size, 0)
+
+
+def source_boxes(geometry: Geometry, sizes: Sizes, size: int) -> Ints:
+    """The `crop` field: top, left, height and width in the image, its own height and width, and the flip."""
+    start, length, resized, offset = (geometry[:, column:FLIP:4].astype(np.int64) for column in range(4))
+    first = np.rint(offset * length / resized)
+    first = np.minimum(first, length - 1)
+    extent = np.clip(np.rint(size * length / resized), 1, length - first)
+    columns = [(start + first)[:, ::-1], extent[:, ::-1], sizes[:, ::-1], geometry[:, FLIP:]]
+    return np.concatenate(columns, axis=1).astype(np.int64)
 
 
 def uncropped(size: int, count: int) -> Geometry:

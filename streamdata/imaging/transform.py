@@ -14,7 +14,7 @@ from streamdata.imaging import kernel
 from streamdata.imaging.augment import RandAugment
 from streamdata.imaging.crops import CenterCrop, RandomResizedCrop
 from streamdata.imaging.ramp import ResolutionRamp
-from streamdata.imaging.views import View, render_views
+from streamdata.imaging.views import View, ViewJob, render_views
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
@@ -50,7 +50,7 @@ class ImageTransform:
     then: Callable[[torch.Tensor], Any] | None = None
 
     def __post_init__(self) -> None:
-        if whole_number("size", self._size_in(None), 1) > LARGEST_SIZE:
+        if whole_number("size", _size_in(self, None), 1) > LARGEST_SIZE:
             raise ValueError(f"size is at most {LARGEST_SIZE:,}, not {self.size}.")
         if not isinstance(self.crop, CenterCrop | RandomResizedCrop) or not isinstance(
             self.augment, RandAugment | None
@@ -82,26 +82,29 @@ class ImageTransform:
         if not isinstance(image, Image.Image):
             raise TypeError(f"An ImageTransform takes a PIL image, not {type(image).__name__}.")
         kernel.warn_if_slow()
-        view = self._view(None)
+        view = view_of(self, None)
         is_random = self.flip or self.augment or isinstance(self.crop, RandomResizedCrop)
         key = np.array([torch.randint(2**62, ()).item() if is_random else 0], np.uint64)
         memory = torch.empty((1, view.format.image_bytes), dtype=torch.uint8, device="cpu")
-        render_views([np.asarray(to_rgb(image))], [(view, key, memory.numpy())])
+        render_views([np.asarray(to_rgb(image))], [ViewJob(view, key, memory.numpy())])
         tensor = view.format.as_images(memory)[0]
         return self.then(tensor) if self.then else tensor
 
-    def _size_in(self, epoch: int | None) -> int:
-        if isinstance(self.size, ResolutionRamp):
-            return self.size.max_res if epoch is None else self.size(epoch)
-        return self.size
 
-    def _view(self, epoch: int | None) -> View:
-        format = kernel.Format(
-            size=int(self._size_in(epoch)),
-            bicubic=self.interpolation == "bicubic",
-            channels_last=self.channels_last,
-            dtype=self.dtype,
-            scale=tuple(1 / (255 * std) for std in self.std),
-            bias=tuple(-mean / std for mean, std in zip(self.mean, self.std)),
-        )
-        return View(format, self.crop, self.flip, self.augment)
+def view_of(transform: ImageTransform, epoch: int | None) -> View:
+    """What the kernel runs for a transform in one epoch. Without an epoch, a ramp gives its largest size."""
+    format = kernel.Format(
+        size=int(_size_in(transform, epoch)),
+        bicubic=transform.interpolation == "bicubic",
+        channels_last=transform.channels_last,
+        dtype=transform.dtype,
+        scale=tuple(1 / (255 * std) for std in transform.std),
+        bias=tuple(-mean / std for mean, std in zip(transform.mean, transform.std)),
+    )
+    return View(format, transform.crop, transform.flip, transform.augment)
+
+
+def _size_in(transform: ImageTransform, epoch: int | None) -> int:
+    if isinstance(transform.size, ResolutionRamp):
+        return transform.size.max_res if epoch is None else transform.size(epoch)
+    return transform.size

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from streamdata.errors import SampleError
+from streamdata.errors import SampleError, detached
 from streamdata.formats.images import MOST_PIXELS, Pixels, StoredImage, decode_image
 from streamdata.imaging import crops, kernel
 from streamdata.imaging.augment import RandAugment
 from streamdata.imaging.kernel import Format
-from streamdata.order.hashing import Words, uniform
+from streamdata.order.hashing import Ints, Words, uniform
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,29 @@ class View:
             geometry[:, crops.FLIP] = uniform(keys, 1, stream=crops.FLIP_STREAM)[:, 0] < self.flip
         return geometry
 
+    @property
+    def can_normalize_on_device(self) -> bool:
+        """Whether `format.normalise` of this view's uint8 levels gives all that the kernel would."""
+        return True
 
-# A view, the key of each image's random numbers for it, and a row of bytes for each image.
-Job = tuple[View, Words, Pixels]
+
+@dataclass(frozen=True)
+class ViewJob:
+    """One view of some images. Each array has a row for each image."""
+
+    view: View
+    keys: Words  # Of the random numbers.
+    out: Pixels  # Rows of `view.format.image_bytes` bytes.
+    boxes: Ints | None = None  # Filled with the `crop` field, if given.
+
+    def only(self, row: int) -> "ViewJob":
+        rows = slice(row, row + 1)
+        boxes = None if self.boxes is None else self.boxes[rows]
+        return ViewJob(self.view, self.keys[rows], self.out[rows], boxes)
 
 
 def render_views(
-    images: Sequence[StoredImage | None], jobs: Sequence[Job], *, exif_orientation: bool = False
+    images: Sequence[StoredImage | None], jobs: Sequence[ViewJob], *, exif_orientation: bool = False
 ) -> dict[int, SampleError]:
     """Fills each job's rows, except where an image is None. Returns the rows that were bad."""
     direct: list[StoredImage] = [
@@ -48,15 +64,14 @@ def render_views(
             try:
                 pixels = np.asarray(decode_image(image, exif_orientation=exif_orientation))
             except SampleError as error:
-                failures[row] = error.with_traceback(None)
+                failures[row] = detached(error)
                 continue
-            one = slice(row, row + 1)
-            if not _render([pixels], [(view, keys[one], out[one]) for view, keys, out in jobs])[0]:
+            if not _render([pixels], [job.only(row) for job in jobs])[0]:
                 raise MemoryError(f"No memory to resize an image of {pixels.shape[1]}×{pixels.shape[0]} pixels.")
     return failures
 
 
-def _render(images: list[StoredImage], jobs: Sequence[Job]) -> Sequence[int]:
+def _render(images: list[StoredImage], jobs: Sequence[ViewJob]) -> Sequence[int]:
     sizes = kernel.measure(images)
     areas = sizes.prod(axis=1, dtype=np.int64)
     for row in np.flatnonzero((areas == 0) | (areas > MOST_PIXELS)).tolist():
@@ -64,15 +79,20 @@ def _render(images: list[StoredImage], jobs: Sequence[Job]) -> Sequence[int]:
             images[row], sizes[row] = b"", 1
 
     targets = []
-    for view, keys, out in jobs:
+    for job in jobs:
+        view, keys, out = job.view, job.keys, job.out
         format = view.format
         if view.augment:  # It works on bytes, between the crop and normalisation.
             format = Format(format.size, format.bicubic)
             out = np.empty((len(images), format.image_bytes), np.uint8)
-        targets.append((format, view.geometry(sizes, keys), out))
+        geometry = view.geometry(sizes, keys)
+        if job.boxes is not None:
+            job.boxes[:] = crops.source_boxes(geometry, sizes, format.size)
+        targets.append((format, geometry, out))
     done = kernel.render(images, targets)
 
-    for (view, keys, out), (_, _, cropped) in zip(jobs, targets):
+    for job, (_, _, cropped) in zip(jobs, targets):
+        view, keys, out = job.view, job.keys, job.out
         if view.augment:
             size, draws = view.format.size, uniform(keys, view.augment.depth, stream=crops.AUGMENT_STREAM)
             augmented: list[StoredImage] = [

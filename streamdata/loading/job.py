@@ -12,7 +12,8 @@ from streamdata.datasets.blend import Blend
 from streamdata.datasets.source import Record, read_rows
 from streamdata.errors import SampleError
 from streamdata.formats.images import Pixels, decode_image
-from streamdata.imaging.views import View, render_views
+from streamdata.imaging.transform import view_of
+from streamdata.imaging.views import View, ViewJob, render_views
 from streamdata.loading.collate import squeezed, stack
 from streamdata.loading.outputs import Column, Outputs
 from streamdata.loading.seeding import generators_restored, seed_generators
@@ -49,7 +50,7 @@ class Job:
         self._by_range, self._exif_orientation = by_range, exif_orientation
         self.runs_python = any(column.runs_python for column in self.columns)
         self.views: dict[int, View] = {
-            at: transform._view(epoch)
+            at: view_of(transform, epoch)
             for at, column in enumerate(self.columns)
             if (transform := column.kernel_transform)
         }
@@ -98,7 +99,7 @@ class Job:
             if out is None:
                 out = np.empty((len(stored), view.format.image_bytes), np.uint8)
                 inputs[at] = view.format.as_images(torch.from_numpy(out))
-            jobs.append((view, self._keys(self.columns[at], positions), out))
+            jobs.append(ViewJob(view, self._keys(self.columns[at], positions), out))
         if jobs:
             part.failures |= render_views(stored, jobs, exif_orientation=self._exif_orientation)
         return inputs

@@ -21,6 +21,7 @@ from streamdata import (
 )
 from streamdata.imaging import kernel
 from streamdata.imaging.kernel import Format
+from streamdata.imaging.transform import view_of
 from streamdata.order.hashing import hash_words
 from tests.support.shards import encode, noise, picture, write_tar
 
@@ -89,7 +90,7 @@ def test_sizes_and_offsets_round_as_torchvisions_do(width, height, size, border,
 @given(st.integers(1, 200), st.integers(1, 200), st.integers(0, 1000))
 def test_a_random_crop_is_its_box_cropped_resized_and_flipped(width, height, key):
     image = noise(key, width, height)
-    view = ImageTransform(32, crop=RandomResizedCrop(), flip=0.5, dtype=torch.uint8)._view(0)
+    view = view_of(ImageTransform(32, crop=RandomResizedCrop(), flip=0.5, dtype=torch.uint8), 0)
     geometry = view.geometry(np.array([image.size], np.int32), hash_words(np.array([key])))
     left, box_width, _, _, top, box_height, _, _, flip = geometry[0].tolist()
     theirs = T.functional.resized_crop(image, top, left, box_height, box_width, [32, 32], T.InterpolationMode.BICUBIC)
@@ -100,7 +101,7 @@ def test_a_random_crop_is_its_box_cropped_resized_and_flipped(width, height, key
 @pytest.mark.parametrize("progressive", [False, True])
 @pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0", "grey"])
 def test_decoding_only_the_crop_changes_no_pixel(subsampling, progressive):
-    view = ImageTransform(24, crop=RandomResizedCrop(scale=(0.001, 1)), dtype=torch.uint8)._view(0)
+    view = view_of(ImageTransform(24, crop=RandomResizedCrop(scale=(0.001, 1)), dtype=torch.uint8), 0)
     for shape in [(3, 2), (16, 16), (33, 47), (130, 97)]:
         image, options = noise(1, *shape), {} if subsampling == "grey" else {"subsampling": subsampling}
         data = encode(image.convert("RGB" if options else "L"), progressive=progressive, **options)
@@ -125,7 +126,7 @@ def test_vector_code_portable_code_and_torch_give_the_same_bits(dtype, channels_
 
 
 def test_random_crops_are_pinned_because_resumed_runs_rely_on_them():
-    view = ImageTransform(224, crop=RandomResizedCrop(), flip=0.5)._view(0)
+    view = view_of(ImageTransform(224, crop=RandomResizedCrop(), flip=0.5), 0)
     geometry = view.geometry(np.array([[500, 375], [333, 500]], np.int32), hash_words(np.arange(2)))
     assert geometry.tolist() == [[19, 257, 224, 0, 126, 247, 224, 0, 0], [55, 260, 224, 0, 168, 209, 224, 0, 1]]
 

@@ -9,6 +9,7 @@ from torchvision.transforms.autoaugment import _apply_op
 
 from streamdata import CenterCrop, ImageTransform, RandAugment, RandomResizedCrop, ResolutionRamp
 from streamdata.imaging.augment import OPERATIONS
+from streamdata.imaging.transform import view_of
 from streamdata.order.hashing import hash_words
 from tests.support.shards import picture
 
@@ -28,7 +29,7 @@ def test_random_crops_are_distributed_as_torchvisions_are(shape, scale):
     torch.manual_seed(0)
     image, count = picture(0, *shape), 3000
     theirs = np.array([T.RandomResizedCrop.get_params(image, scale, (3 / 4, 4 / 3)) for _ in range(count)])
-    view = ImageTransform(crop=RandomResizedCrop(scale), flip=0.3)._view(0)
+    view = view_of(ImageTransform(crop=RandomResizedCrop(scale), flip=0.3), 0)
     ours = view.geometry(np.array([shape] * count, np.int32), hash_words(np.arange(count)))
     for column, their_column in zip((4, 0, 5, 1), theirs.T):
         assert distance(ours[:, column], their_column) < 0.05  # Chance exceeds this once in a thousand.
