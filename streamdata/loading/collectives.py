@@ -1,15 +1,20 @@
 """The two things that ranks tell each other. Every rank learns of every fault, so that none is left waiting."""
 
+import pickle
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from streamdata.datasets.identity import differences
 from streamdata.errors import StateError
+from streamdata.loading import launchers
 from streamdata.order.hashing import Ints
 from streamdata.order.plan import Plan
 from streamdata.order.steps import Steps
@@ -39,27 +44,75 @@ class Delivery:
 
 
 def gather(values: Any, delivery: Delivery | None, rank: int, world_size: int, group: Any) -> Any:
-    problem, places = None, np.empty(0, np.int64)
-    if not (delivery and delivery.is_full):
-        problem = "has not just made a full pass"
-    elif not isinstance(values, torch.Tensor | np.ndarray | list | tuple) or getattr(values, "ndim", 1) == 0:
-        problem = f"passed a {type(values).__name__}, not a tensor or list of rows"
-    elif len(values) != len(places := delivery.places()):
-        problem = f"passed {len(values):,} rows for the {len(places):,} samples that it was given"
-    # A copy, since a view would be pickled with all that it is a view of.
-    rows = values.detach().to("cpu", copy=True) if isinstance(values, torch.Tensor) else values
-    replies = _exchange((rank, problem, places, None if problem else rows), world_size, group)
-    if problems := [f"rank {who} {problem}" for who, problem, _, _ in replies if problem]:
-        raise ValueError(f"Cannot gather: {'; '.join(problems)}.\nPass one row for each sample of a full pass.")
+    device = _device_of(values)
+    places = np.empty(0, np.int64)
+    rows = None
+    problem = None
+    cause = None
+    try:
+        places = _places_of(values, delivery)
+        rows = _for_sending(values, world_size)
+    except _Unfit as error:
+        problem = str(error)
+    except Exception as error:  # The other ranks would wait for this one, and then tell of something else.
+        problem = f"could not send its values, after {type(error).__name__}: {error}"
+        cause = error
+    replies = _exchange((rank, problem, places, rows), world_size, group, device)
+    problems = [f"rank {who} {problem}" for who, problem, _, _ in replies if problem]
+    if problems:
+        raise ValueError(
+            f"Cannot gather: {'; '.join(problems)}.\nPass one row for each sample of a full pass."
+        ) from cause
 
     order = np.argsort(np.concatenate([places for _, _, places, _ in replies]), kind="stable")
-    parts = [rows for _, _, _, rows in replies if len(rows)] or [rows]
+    parts = [rows for _, _, _, rows in replies]
+    if world_size > 1:
+        parts = [pickle.loads(part) for part in parts]  # From the job's own ranks, as in torch's collectives.
+    gathered = _in_order([part for part in parts if len(part)] or parts[:1], order)
+    if device is None:
+        return gathered
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), gathered)
+
+
+class _Unfit(Exception):
+    """What a rank did wrong, as the end of a sentence."""
+
+
+def _places_of(values: Any, delivery: Delivery | None) -> Ints:
+    if not (delivery and delivery.is_full):
+        raise _Unfit("has not just made a full pass")
+    if not isinstance(values, torch.Tensor | np.ndarray | list | tuple) or getattr(values, "ndim", 1) == 0:
+        raise _Unfit(f"passed a {type(values).__name__}, not a tensor or list of rows")
+    places = delivery.places()
+    if len(values) != len(places):
+        raise _Unfit(f"passed {len(values):,} rows for the {len(places):,} samples that it was given")
+    return places
+
+
+def _device_of(values: Any) -> torch.device | None:
+    """The accelerator that the values are on, if any."""
+    first = values[:1] if isinstance(values, list | tuple) else values
+    for leaf in tree_leaves(first):
+        if isinstance(leaf, torch.Tensor) and leaf.device.type != "cpu":
+            return leaf.device
+    return None
+
+
+def _for_sending(values: Any, world_size: int) -> Any:
+    """Tensors are copied, since a view would be pickled with all that it is a view of."""
+    rows = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), values)
+    if world_size == 1:
+        return rows
+    return pickle.dumps(rows)  # Here, where a failure can still be told to the others.
+
+
+def _in_order(parts: list[Any], order: Ints) -> Any:
     if isinstance(parts[0], torch.Tensor):
-        return torch.cat(parts)[torch.from_numpy(order)].to(getattr(values, "device", "cpu"))
+        return torch.cat(parts)[torch.from_numpy(order)]
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)[order]
-    flat = [row for part in parts for row in part]
-    return [flat[at] for at in order.tolist()]
+    rows = list(chain.from_iterable(parts))
+    return [rows[place] for place in order.tolist()]
 
 
 def verify(settings: dict[str, Any], rank: int, world_size: int, group: Any) -> None:
@@ -82,20 +135,35 @@ def verify(settings: dict[str, Any], rank: int, world_size: int, group: Any) -> 
             )
 
 
-def _exchange(message: Any, world_size: int, group: Any) -> Sequence[Any]:
+def _exchange(message: Any, world_size: int, group: Any, device: torch.device | None = None) -> Sequence[Any]:
     if world_size == 1:
         return [message]
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(f"{world_size} ranks cannot communicate before torch.distributed.init_process_group.")
     replies = [None] * dist.get_world_size(group)
     try:
-        dist.all_gather_object(replies, message, group)
+        with _on_own_gpu(group, device):
+            dist.all_gather_object(replies, message, group)
     except RuntimeError as error:
         raise StateError(
-            "Another rank did not answer.", "Look for its error, such as a shard that is missing on its node."
+            f"Another rank did not answer: {error}", "Look for its error, such as a shard that is missing on its node."
         ) from error
     if len(replies) != world_size:
         raise ValueError(
             f"The loader has {world_size} ranks, and the group {len(replies)}.\nPass the loader's own as group=."
         )
     return replies
+
+
+def _on_own_gpu(group: Any, device: torch.device | None) -> AbstractContextManager[Any]:
+    """NCCL sends objects through the current device, which is 0 on every rank until `set_device` is called."""
+    if dist.get_backend(group) not in ("nccl", "cuda:nccl"):
+        return nullcontext()
+    if device is None or device.type != "cuda":
+        device = getattr(group or dist.group.WORLD, "bound_device_id", None)
+    if device is not None:
+        return torch.cuda.device(device)
+    local_rank = launchers.local_rank() or 0
+    if torch.cuda.current_device() == 0 and local_rank < torch.cuda.device_count():
+        return torch.cuda.device(local_rank)
+    return nullcontext()

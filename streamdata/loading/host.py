@@ -9,6 +9,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from streamdata.errors import whole_number
+from streamdata.loading import launchers
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -16,18 +17,20 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 def usable_cpus() -> int:
     """The least of the affinity and of any container's quota."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    for quota, period in (*_cgroup("", "cpu.max"), *_cgroup("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")):
-        if quota.isdigit():
-            limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
+    return min([_affinity(), *_quotas()])
 
 
 def allotted_cpus() -> int:
-    """This rank's part of the usable cores."""
-    if (per_task := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
-        return min(int(per_task), usable_cpus())
-    return max(1, usable_cpus() // ranks_per_node(rank_and_world(None, None)[1]))
+    """This rank's part of the usable cores, which it shares with the node's other ranks."""
+    ranks = launchers.processes_on_node()
+    cores = _affinity()
+    on_node = launchers.slurm_cpus_on_node() or os.cpu_count() or cores
+    is_bound_to_its_own = cores * ranks <= on_node
+    if not is_bound_to_its_own:
+        cores = min(cores, launchers.slurm_cpus_on_node() or cores) // ranks
+    for quota in _quotas():
+        cores = min(cores, quota // ranks)
+    return max(1, cores)
 
 
 def memory_bytes() -> int:
@@ -37,22 +40,50 @@ def memory_bytes() -> int:
 
 
 def rank_and_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        found = dist.get_rank(), dist.get_world_size()
-    else:
-        found = int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
-    world_size = whole_number("world_size", found[1] if world_size is None else world_size, 1)
-    rank = whole_number("rank", (0 if world_size == 1 else found[0]) if rank is None else rank)
+    """What is left open comes from the process group, else from the launcher. A rank is never guessed."""
+    if world_size is not None:
+        world_size = whole_number("world_size", world_size, 1)
+    if rank is None and world_size == 1:
+        rank = 0
+    if rank is None or world_size is None:
+        found = _place_in_job()
+        if world_size is None:
+            world_size = whole_number("world_size", found.world_size, 1)
+        if rank is None and world_size != found.world_size:
+            raise ValueError(
+                f"world_size is {world_size}, but the job has {found.world_size} rank(s), so this process's rank "
+                "among them is not known.\nPass rank= too."
+            )
+        if rank is None:
+            rank = found.rank
+    rank = whole_number("rank", rank)
     if rank >= world_size:
         raise ValueError(f"rank must be below world_size, and {rank} is not below {world_size}.")
     return rank, world_size
 
 
 def ranks_per_node(world_size: int) -> int:
-    """As torchrun, Slurm or Open MPI tell it. Otherwise each rank is taken for a node."""
-    names = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
-    told = (int(value) for name in names if (value := os.environ.get(name, "")).isdigit())
-    return max(1, min(next(told, 1), world_size))
+    """As the launcher tells it. Otherwise each rank is taken for a node."""
+    return min(launchers.processes_on_node(), world_size)
+
+
+def _place_in_job() -> launchers.Place:
+    if dist.is_available() and dist.is_initialized():
+        return launchers.Place(dist.get_rank(), dist.get_world_size())
+    return launchers.place_in_job()
+
+
+def _affinity() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _quotas() -> Iterator[int]:
+    """In cores."""
+    for quota, period in (*_cgroup("", "cpu.max"), *_cgroup("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")):
+        if quota.isdigit():
+            yield math.ceil(int(quota) / int(period))
 
 
 def _cgroup(controller: str, *names: str) -> Iterator[list[str]]:

@@ -37,6 +37,12 @@ for shuffle in (False, True):
     with pytest.raises(ValueError, match=r"rank 1 passed \d+ rows for the"):
         loader.gather(torch.cat(labels)[rank == 1 :])
 
+rows = loader.gather([{"row": row} for row in torch.cat(labels)[:, None].repeat(1, 100)])
+assert [row["row"][0].item() for row in rows] == good
+assert {row["row"].untyped_storage().nbytes() for row in rows} == {800}  # Not the tensor that each is a view of.
+with pytest.raises(ValueError, match=r"rank 1 could not send its values.*pickle"):
+    loader.gather([(lambda: 0) if rank == 1 else 0] * len(torch.cat(labels)))
+
 loader = Loader(data.select([5, 4]), 4, fields="label", shuffle=False)  # Fewer samples than ranks.
 assert loader.gather(torch.cat(list(loader))).tolist() == [5, 4]
 

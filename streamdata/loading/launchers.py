@@ -1,0 +1,124 @@
+"""What launchers tell a process of its place in the job.
+
+launcher     rank                    ranks                     ranks on this node
+torchrun     RANK                    WORLD_SIZE                LOCAL_WORLD_SIZE
+Lightning    NODE_RANK, LOCAL_RANK   WORLD_SIZE
+Open MPI     OMPI_COMM_WORLD_RANK    OMPI_COMM_WORLD_SIZE      OMPI_COMM_WORLD_LOCAL_SIZE
+MPICH        PMI_RANK                PMI_SIZE                  MPI_LOCALNRANKS
+srun         SLURM_PROCID            SLURM_STEP_NUM_TASKS      SLURM_STEP_TASKS_PER_NODE
+
+They nest: srun may start one torchrun or one MPI daemon on each node. The innermost is asked first.
+"""
+
+import logging
+import os
+import re
+from functools import cache
+from typing import NamedTuple
+
+_TASKS_ON_NODES = re.compile(r"(\d+)(?:\(x(\d+)\))?")  # Slurm writes "8(x2),4" for three nodes.
+_REMEDY = "Set RANK and WORLD_SIZE, call init_process_group first, or pass rank= and world_size=."
+
+_log = logging.getLogger("streamdata")
+
+
+class Place(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def place_in_job() -> Place:
+    """Rank 0 of 1 only where nothing speaks of other ranks. Raises `ValueError` where the rank is in doubt."""
+    rank = _number("RANK")
+    world_size = _number("WORLD_SIZE")
+    if rank is not None and world_size is not None:
+        return Place(rank, world_size)
+    if world_size == 1:
+        return Place(0, 1)
+    for launcher, place in _outer_places().items():
+        if rank in (None, place.rank) and world_size in (None, place.world_size):
+            if world_size is None and place.world_size > 1:
+                _announce(launcher, place)
+            return place
+    if world_size is not None:
+        local_rank = _number("LOCAL_RANK")
+        if local_rank is not None and _is_first_node(world_size):
+            return Place(local_rank, world_size)
+        raise ValueError(f"WORLD_SIZE is {world_size}, but nothing says which rank this process is.\n{_REMEDY}")
+    if rank:
+        raise ValueError(f"RANK is {rank}, but nothing says how many ranks there are.\n{_REMEDY}")
+    return Place(0, 1)
+
+
+def processes_on_node() -> int:
+    """The job's ranks on this node, or 1 if nothing says."""
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"):
+        count = _number(name)
+        if count:
+            return count
+    return slurm_tasks_on_node()
+
+
+def slurm_tasks_on_node() -> int:
+    for name in ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
+        counts: list[int] = []
+        for tasks, nodes in _TASKS_ON_NODES.findall(os.environ.get(name, "")):
+            counts += [int(tasks)] * int(nodes or 1)
+        if counts:
+            node = _number("SLURM_NODEID") or 0
+            return max(1, counts[min(node, len(counts) - 1)])
+    return 1
+
+
+def slurm_cpus_on_node() -> int | None:
+    per_task = _number("SLURM_CPUS_PER_TASK")
+    if per_task:
+        return per_task * slurm_tasks_on_node()
+    return _number("SLURM_CPUS_ON_NODE")
+
+
+def local_rank() -> int | None:
+    for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"):
+        if _number(name) is not None:
+            return _number(name)
+    return None
+
+
+def _outer_places() -> dict[str, Place]:
+    told = {
+        "Open MPI": (_number("OMPI_COMM_WORLD_RANK"), _number("OMPI_COMM_WORLD_SIZE")),
+        "MPI": (_number("PMI_RANK"), _number("PMI_SIZE")),
+        "Slurm": (_number("SLURM_PROCID"), _slurm_tasks()),
+    }
+    places = {}
+    for launcher, (rank, world_size) in told.items():
+        if rank is not None and world_size is not None:
+            places[launcher] = Place(rank, world_size)
+    return places
+
+
+def _slurm_tasks() -> int | None:
+    """A batch script has SLURM_PROCID=0 and the whole job's SLURM_NTASKS, and yet runs alone."""
+    is_one_of_them = _number("SLURM_PROCID") or _number("SLURM_STEP_ID") is not None or _number("WORLD_SIZE")
+    if is_one_of_them:
+        return _number("SLURM_STEP_NUM_TASKS") or _number("SLURM_NTASKS")
+    return _number("SLURM_STEP_NUM_TASKS")
+
+
+def _is_first_node(world_size: int) -> bool:
+    """There, a process's rank is its local rank."""
+    return _number("NODE_RANK") == 0 or _number("LOCAL_WORLD_SIZE") == world_size
+
+
+@cache  # So that it is said once.
+def _announce(launcher: str, place: Place) -> None:
+    _log.warning(
+        "%s started this process as rank %d of %d, so it loads that rank's share. For all the data, pass world_size=1.",
+        launcher,
+        *place,
+    )
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    return int(text) if text.isdecimal() else None
