@@ -25,6 +25,7 @@ def isolated(tmp_path_factory, monkeypatch):
     """Each test has its own cache, no job around it, and has not been warned of anything yet."""
     monkeypatch.setenv("STREAMDATA_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # That would ask Google's own servers.
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "STREAMDATA_REGISTRY", "SLURM_TMPDIR"):

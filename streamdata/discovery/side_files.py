@@ -4,9 +4,10 @@ import json
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from streamdata.discovery import known_counts
 from streamdata.errors import ConfigError, warn
 from streamdata.formats.text import decode_text, filled_lines
 from streamdata.shards.counting import map_over
@@ -56,15 +57,33 @@ class SideFiles:
     def read_stats(self, shards: Iterable[str]) -> None:
         """img2dataset leaves a file for each shard, so only those that are still needed are read."""
 
-        def read(shard: str) -> bool:
+        needed = {}  # The shard of each file.
+        for shard in shards:
             name = shard.removesuffix(".tar") + STATS
-            count = _count(self._document(name).get("successes"))
-            self._claim(shard, count, name)
-            return count is not None
+            is_counted = shard in self.stored or shard in self.claims
+            if not is_counted and (self._listing is None or name in self._listing):
+                needed[name] = shard
+        for name, count in self._successes(list(needed)).items():
+            self._claim(needed[name], count, name)
 
-        needed = [shard for shard in shards if shard not in self.stored and shard not in self.claims]
-        if self._listing is not None or (needed and read(needed.pop(0))):
-            map_over(self._folder, read, needed)
+    def _successes(self, names: Sequence[str]) -> dict[str, int | None]:
+        if not names:
+            return {}
+        if self._listing is None:  # The first tells whether it is worth asking for the others.
+            counts = self._read_successes(names[:1])
+            if counts != [None]:
+                counts += self._read_successes(names[1:])
+            return dict(zip(names, counts))
+        stamps = {}
+        for name in names:
+            stamp = self._listing[name]
+            if stamp is None or not stamp.version:
+                return dict(zip(names, self._read_successes(names)))
+            stamps[name] = stamp
+        return known_counts.remembered(self._folder, stamps, self._read_successes)
+
+    def _read_successes(self, names: Sequence[str]) -> list[int | None]:
+        return map_over(self._folder, lambda name: _count(self._document(name).get("successes")), names)
 
     def lines(self, name: str) -> list[str] | None:
         text = self._text(name)
@@ -150,7 +169,9 @@ class SideFiles:
                 if len(data) > LARGEST_SIDE_FILE:
                     raise ConfigError(f"{shown} is past the limit of {LARGEST_SIDE_FILE >> 20} MiB.", "Move it away.")
         except (FileNotFoundError, AccessDenied):  # A bucket that hides its listing says 403 for 404.
-            return None
+            if self._listing is None:
+                return None
+            raise  # It is there, and may be all that tells of a missing shard.
         return decode_text(bytes(data), shown)
 
 

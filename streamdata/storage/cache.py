@@ -1,23 +1,22 @@
 """The node's cache of downloaded and inflated shards.
 
-The folder is the only state, and file locks are the only coordination, so a killed process leaves
-nothing to repair. A shared lock on an entry means "in use"; its time means "last used".
+The folder is the only state, so a killed process leaves nothing to repair. An entry's time means "last
+used", and a shared lock on it "in use". Where locks do nothing, a shard may be fetched twice, or removed
+early and fetched again, and that is all.
 """
 
+import errno
 import fcntl
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from streamdata.errors import StorageError, warn
-from streamdata.storage import cancellation
-from streamdata.storage.files import cache_home, is_named, locked, make_cache_folder, take_lock
+from streamdata.storage import cancellation, eviction, partials
+from streamdata.storage.files import blaming_cache, cache_home, is_named, locked, make_cache_folder, take_lock
 from streamdata.storage.sizes import parse_size, show_size
-
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(shard|partial)")
 
 
 class Cache:
@@ -56,46 +55,53 @@ class Entry:
         """Holds the entry, fetching it first unless someone else has.
 
         With no room left, an urgent caller goes over the limit, and any other gets `CacheFull`.
+        `fetch` must raise no `OSError` of the system's, since those are taken for the cache's own.
         """
         with ExitStack() as stack:
-            while not (file := _hold(self.path, stack)):
-                make_cache_folder(self._cache.dir)
-                with locked(self.path.with_suffix(".lock")):
-                    if not self.path.exists():
-                        file = self._fill(fetch, size, urgent, stack)
-                        break
-            with suppress(PermissionError):  # Another user's entry.
+            with blaming_cache(self._cache.dir):
+                file = _hold(self.path, stack)
+                while file is None:
+                    make_cache_folder(self._cache.dir)
+                    with locked(self.path.with_suffix(".lock")):
+                        file = _hold(self.path, stack) or self._fill(fetch, size, urgent, stack)
+            with suppress(OSError):  # Another user's entry, or a cache that can only be read.
                 os.utime(file.fileno())
             yield file
 
-    def _fill(self, fetch: Callable[[], Iterator[bytes]], size: int, urgent: bool, stack: ExitStack) -> BinaryIO:
-        partial = self.path.with_suffix(".partial")
+    def _fill(self, fetch: Callable[[], Iterator[bytes]], size: int, urgent: bool, stack: ExitStack) -> BinaryIO | None:
+        """None if the download was removed before it was finished, as when someone empties the cache."""
+        partial = partials.new_path(self._cache.dir, self.path.stem)
+        with self._room_for(size, size, urgent):
+            file = stack.enter_context(open(partial, "x+b", buffering=0))  # noqa: SIM115
+            stack.callback(partial.unlink, missing_ok=True)
+            take_lock(file, fcntl.LOCK_SH)
+            stack.callback(take_lock, file, fcntl.LOCK_UN)
+            file.truncate(size)  # Others count a download at its full size from the start.
         try:
-            with self._room_for(size, size, urgent):
-                partial.unlink(missing_ok=True)
-                file = stack.enter_context(open(partial, "w+b"))  # noqa: SIM115
-                take_lock(file, fcntl.LOCK_SH)
-                stack.callback(take_lock, file, fcntl.LOCK_UN)
-                file.truncate(size)  # Others count a download at its full size from the start.
-            for chunk in fetch():
-                cancellation.pause()
-                if (needed := file.tell() + len(chunk)) > size:
-                    with self._room_for(needed - size, needed, urgent):
-                        file.truncate(size := needed)
-                file.write(chunk)
-            file.truncate()
-            os.fsync(file.fileno())
+            self._write(file, fetch(), size, urgent)
+        except BaseException:
+            eviction.discard_tally(self._cache.dir)
+            raise
+        try:
             os.replace(partial, self.path)
-        except OSError as error:
-            if error.errno is None or isinstance(error, FileNotFoundError):
-                raise
-            raise StorageError(
-                f"Cannot store {self._shown} in the cache, {self._cache.dir}: {error.strerror}.",
-                "Give Cache another dir, or a limit that the disk has room for.",
-            ) from None
-        finally:
-            partial.unlink(missing_ok=True)
+        except FileNotFoundError:
+            return None
         return file
+
+    def _write(self, file: BinaryIO, chunks: Iterator[bytes], room: int, urgent: bool) -> None:
+        written = 0
+        for chunk in chunks:
+            cancellation.pause()
+            written += len(chunk)
+            if written > room:  # It is being inflated, or its size was not known.
+                with self._room_for(written - room, written, urgent):
+                    file.truncate(written)
+                room = written
+            rest = memoryview(chunk)
+            while rest:
+                rest = rest[file.write(rest) :]
+        file.truncate()
+        os.fsync(file.fileno())
 
     @contextmanager
     def _room_for(self, more: int, whole: int, urgent: bool) -> Iterator[None]:
@@ -106,7 +112,7 @@ class Entry:
                 "Pass a larger one: cache=Cache(limit=...).",
             )
         with locked(cache.dir / "room.lock"):
-            if not _evict(cache.dir, down_to=cache.limit - more):
+            if not eviction.make_room(cache.dir, more, cache.limit, urgent=urgent):
                 if not urgent:
                     raise CacheFull
                 warn(
@@ -120,30 +126,11 @@ class Entry:
 def _hold(path: Path, stack: ExitStack) -> BinaryIO | None:
     try:
         file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-    except FileNotFoundError:
-        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return None
+        raise
     stack.callback(take_lock, file, fcntl.LOCK_UN)
     while not take_lock(file, fcntl.LOCK_SH):
         cancellation.pause(0.001)
     return file if is_named(file, path) else None
-
-
-def _evict(folder: Path, down_to: int) -> bool:
-    """Removes abandoned downloads, then the least recently used entries. False if that is not enough."""
-    entries = {}
-    for name in filter(_ENTRY.fullmatch, os.listdir(folder)):
-        # A download may be renamed between the listing and the look.
-        for path in (folder / name, (folder / name).with_suffix(".shard")):
-            with suppress(FileNotFoundError):
-                status = path.stat()
-                entries[status.st_ino] = (path.suffix == ".shard", status.st_mtime_ns, status.st_size, path)
-                break
-    total = sum(size for _, _, size, _ in entries.values())
-    for is_whole, _, size, path in sorted(entries.values()):
-        if is_whole and total <= down_to:
-            break
-        with suppress(FileNotFoundError, PermissionError), open(path, "r+b") as file:
-            if take_lock(file, fcntl.LOCK_EX):
-                path.unlink()
-                total -= size
-    return total <= down_to

@@ -1,4 +1,7 @@
-"""Local files that several processes share: written whole, locked and mapped."""
+"""Local files that several processes share: written whole, locked and mapped.
+
+On a shared file system a lock may do nothing. So a lock only saves work, and nothing goes wrong without it.
+"""
 
 import ctypes
 import errno
@@ -7,14 +10,20 @@ import hashlib
 import mmap
 import os
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from streamdata.errors import StorageError
-from streamdata.storage import cancellation
+from streamdata.storage import cancellation, partials
 from streamdata.storage.urls import is_url_as_path, redact
+
+T = TypeVar("T")
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_STALE_ATTEMPTS = 4
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -29,10 +38,51 @@ def cache_home() -> Path:
 
 
 def make_cache_folder(path: Path) -> None:
-    with suppress(OSError):
+    with blaming_cache(path):
         path.mkdir(parents=True, exist_ok=True)
-    if not (path.is_dir() and os.access(path, os.W_OK)):
-        raise StorageError(f"Cannot write to the cache, {path}.", "Set STREAMDATA_CACHE to a writable folder.")
+        if not os.access(path, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+
+@contextmanager
+def blaming_cache(folder: Path) -> Iterator[None]:
+    """Turns I/O errors into errors that name the cache, so that no healthy shard is blamed for them."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # One of ours.
+            raise
+        cause = error.strerror
+        if error.errno in (errno.EEXIST, errno.ENOTDIR):
+            cause = "a file stands where a folder should be"
+        if folder.absolute().is_relative_to(cache_home().absolute()):
+            remedy = "Set STREAMDATA_CACHE to a writable folder that has room."
+        else:
+            remedy = "Give Cache another dir, or a limit that the disk has room for."
+        raise StorageError(f"Cannot write to the cache, {folder}: {cause}.", remedy) from None
+
+
+@contextmanager
+def _blaming_full_cache(path: Path) -> Iterator[None]:
+    """The same for whatever is written under a lock in the user's cache folder, if there is no room for it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM and path.absolute().is_relative_to(cache_home().absolute()):
+            with blaming_cache(path.parent):
+                raise
+        raise
+
+
+def again_if_stale(read: Callable[[], T]) -> T:
+    """Calls `read`, which opens a file, again if another NFS client has replaced the file meanwhile."""
+    for _ in range(_STALE_ATTEMPTS - 1):
+        try:
+            return read()
+        except Exception as error:
+            if errno.ESTALE not in (getattr(error, "errno", None), getattr(error.__cause__, "errno", None)):
+                raise
+    return read()
 
 
 def digest(*parts: object) -> str:
@@ -43,14 +93,20 @@ def digest(*parts: object) -> str:
 @contextmanager
 def write_whole(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the name `path` once it is complete. Writers of one path take turns."""
-    partial = path.with_name(f".{path.name}.partial")  # One name, so that a killed writer's is reused.
-    with locked(partial) as file:
-        file.truncate(0)
-        yield file
-        file.flush()
-        if durable:
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+    with locked(path.with_name(f".{path.name}.writing")) as turn:
+        if os.fstat(turn.fileno()).st_size:  # The last writer did not remove it, and so may have been killed.
+            partials.remove_abandoned(path.parent, f".{path.name}")
+        turn.truncate(1)
+        partial = partials.new_path(path.parent, f".{path.name}")
+        try:
+            with open(partial, "x+b") as file:
+                yield file
+                file.flush()
+                if durable:
+                    os.fsync(file.fileno())
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -67,7 +123,7 @@ def write_output(path: Path) -> Iterator[BinaryIO]:
             started = True
             yield file
     except OSError as error:
-        if started and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if started and error.errno not in _NO_ROOM:
             raise  # From reading the input.
         raise StorageError(f"Cannot write {path}: {error.strerror}.", "Make room, or choose another place.") from None
 
@@ -86,7 +142,7 @@ def locked(path: Path) -> Iterator[BinaryIO]:
 @contextmanager
 def try_locked(path: Path) -> Iterator[BinaryIO | None]:
     """Like `locked`, but gives None where that would wait."""
-    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+    with _blaming_full_cache(path), open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
         if not (take_lock(file, fcntl.LOCK_EX) and is_named(file, path)):
             yield None
             return
@@ -99,25 +155,24 @@ def try_locked(path: Path) -> Iterator[BinaryIO | None]:
 
 
 def take_lock(file: BinaryIO, kind: int) -> bool:
+    """False if someone else has it. On a file system without locks, nobody has."""
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError as error:
-        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise StorageError(
-                f"The file system has no file locks ({error.strerror}).",
-                "Keep STREAMDATA_CACHE and what you export on a local disk, or mount the file system with flock.",
-            ) from None
-        raise
+        if error.errno not in (*_NO_LOCKS, errno.ESTALE):
+            raise
     return True
 
 
 def is_named(file: BinaryIO, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except FileNotFoundError:
-        return False
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return False
+        raise
 
 
 def map_file(file: BinaryIO) -> memoryview:

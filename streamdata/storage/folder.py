@@ -11,7 +11,9 @@ from streamdata.errors import warn
 
 CHUNK = 1 << 20
 
-_NETWORK_FILE_SYSTEMS = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|9p|fuse\..*")
+_NETWORK_FILE_SYSTEMS = re.compile(
+    r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|9p|afs|virtiofs|dvs|fuse|fuse\.(?!.*overlayfs).*"
+)
 
 
 class Stamp(NamedTuple):
@@ -40,6 +42,9 @@ class Folder(Protocol):
 
     def stamp(self, name: str) -> Stamp: ...
 
+    def is_on_network(self) -> bool:
+        """Whether each request costs a round trip."""
+
     def chunks(
         self, name: str, start: int = 0, stop: int | None = None, expect: Stamp | None = None
     ) -> Iterator[bytes]:
@@ -55,10 +60,12 @@ class LocalFolder:
     is_remote = False
 
     def __init__(self, path: str) -> None:
-        self._shown, self.path = path, os.path.abspath(path)
+        self._shown = path
+        self.path = os.path.abspath(path)
+        self._is_on_network: bool | None = None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, LocalFolder) and vars(self) == vars(other)
+        return isinstance(other, LocalFolder) and (self._shown, self.path) == (other._shown, other.path)
 
     def show(self, name: str = "") -> str:
         return os.path.join(self._shown, name) if name else self._shown or "."
@@ -98,9 +105,19 @@ class LocalFolder:
                 yield chunk
 
     def is_on_network(self) -> bool:
-        real, kinds = Path(self.path).resolve(), {}
-        with suppress(OSError), open("/proc/mounts", errors="surrogateescape") as mounts:
-            for _, point, kind, *_ in map(str.split, mounts):
-                kinds[point.replace("\\040", " ")] = kind
-        kind = next((kinds[str(path)] for path in (real, *real.parents) if str(path) in kinds), "")
-        return bool(_NETWORK_FILE_SYSTEMS.fullmatch(kind))
+        if self._is_on_network is None:
+            self._is_on_network = bool(_NETWORK_FILE_SYSTEMS.fullmatch(_file_system_of(self.path)))
+        return self._is_on_network
+
+
+def _file_system_of(path: str) -> str:
+    kinds = {}
+    with suppress(OSError), open("/proc/mounts", errors="surrogateescape") as mounts:
+        for line in mounts:
+            _, point, kind, *_ = line.split()
+            kinds[point.replace("\\040", " ")] = kind
+    real = Path(path).resolve()
+    for folder in (real, *real.parents):
+        if str(folder) in kinds:
+            return kinds[str(folder)]
+    return ""

@@ -6,18 +6,21 @@ ignores Range, cannot go on from a broken body, and does not say which version a
 
 import html
 import logging
+import multiprocessing
+import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
 import requests
 
-from streamdata.errors import StorageError, suggest
+from streamdata.errors import suggest
 from streamdata.storage.folder import CHUNK, Listing, Stamp, is_hidden
-from streamdata.storage.transport import ObjectChanged, UnconfirmedEnd, timeout
+from streamdata.storage.transport import Retried, UnconfirmedEnd, check_unchanged, timeout, unlistable
 from streamdata.storage.urls import redact, split_tail
 
 _OPTIONS = ("auth", "cert", "cookies", "headers", "proxies", "verify")
@@ -37,57 +40,73 @@ def _redact_our_requests(record: logging.LogRecord) -> bool:
 logging.getLogger("urllib3.connectionpool").addFilter(_redact_our_requests)
 
 
+def _etag_or_time(response: requests.Response) -> str:
+    return response.headers.get("ETag", "").removeprefix("W/") or response.headers.get("Last-Modified", "")
+
+
 class HttpTransport:
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, options: Mapping[str, Any], version_of: Callable[[requests.Response], str] = _etag_or_time
+    ) -> None:
         for name in options.keys() - set(_OPTIONS):
             raise ValueError(
                 f"HTTP has no storage option {name!r}. {suggest(name, _OPTIONS)}\n"
                 "Open data from different back ends one by one, and mix it."
             )
         self._options = dict(options)
+        self._version_of = version_of
 
-    def list(self, url: str, depth: int | None) -> Listing | None:
+    def list(self, url: str, depth: int | None, retried: Retried) -> Listing | None:
         """Follows the links of an index page, as web servers make them for folders."""
         head, query = split_tail(url)
-        return self._list(head.rstrip("/") + "/", query, _DEEPEST if depth is None else depth) or None
+        top = head.rstrip("/") + "/"
+        listing: Listing = {}
+        folders = [""]
+        while folders:
+            within = folders.pop()
+            links = retried(within, partial(self._links, top + quote(within), query))
+            if links is None and within:
+                raise unlistable(redact(top + within))
+            for name in links or ():
+                if not name.endswith("/"):
+                    listing[within + name] = None
+                elif within.count("/") + 1 < (depth or _DEEPEST):
+                    folders.append(within + name)
+        return listing or None
 
-    def _list(self, folder: str, query: str, levels: int) -> Listing | None:
+    def _links(self, folder: str, query: str) -> set[str] | None:
+        """The names that a folder's index page links to. None if it has no such page."""
         with self._request("GET", folder + query, tolerate=(400, 403, 404, 405)) as response:
             if not (response.ok and "html" in response.headers.get("Content-Type", "")):
                 return None
-            links = {unquote(urljoin(folder, html.unescape(link))) for link in _LINK.findall(response.text)}
-        listing: Listing = {}
+            page = response.text
+            has_length = "Content-Length" in response.headers or response.raw.chunked
+        if not has_length and "<html" in page.lower() and "</html" not in page.lower():
+            raise ConnectionError("the index page ended early")
         base = unquote(folder)
-        for name in (link.removeprefix(base) for link in links if link.startswith(base)):
-            if not name or is_hidden(name) or name == "lost+found/":
-                continue
-            if not name.endswith("/"):
-                listing[name] = None
-            elif levels > 1:
-                if (inner := self._list(folder + quote(name), query, levels - 1)) is None:
-                    raise StorageError(
-                        f"{redact(folder + name)} cannot be listed, though the folder above links to it.",
-                        "Allow that on the server, or name the shards by a range.",
-                    )
-                listing.update(dict.fromkeys(name + one for one in inner))
-        return listing
+        names = set()
+        for link in _LINK.findall(page):
+            target = unquote(urljoin(folder, html.unescape(link)))
+            name = target.removeprefix(base)
+            if target.startswith(base) and name and not is_hidden(name) and name != "lost+found/":
+                names.add(name)
+        return names
 
     def stamp(self, url: str) -> Stamp:
         # A URL that is signed for GET refuses HEAD.
         with self._request("HEAD", url, tolerate=(403, 405, 501)) as response:
             if response.ok:
-                return _stamp_of(response)
+                return self._stamp_of(response)
         with self._request("GET", url, span="0-0", tolerate=(416,)) as response:
-            return _stamp_of(response)
+            return self._stamp_of(response)
 
     def stream(self, url: str, start: int, stop: int | None, expect: Stamp | None) -> Iterator[bytes]:
         span = f"{start}-{'' if stop is None else stop - 1}" if start or stop else None
         with self._request("GET", url, span=span, tolerate=(416,)) as response:
             if response.status_code == 416:  # The range starts at or past the end.
                 return
-            found = _stamp_of(response)
-            if expect and any(ours and theirs and ours != theirs for ours, theirs in zip(expect, found)):
-                raise ObjectChanged
+            found = self._stamp_of(response)
+            check_unchanged(expect, found)
             granted = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
             at = int(granted[1]) if granted else 0  # A server may ignore Range.
             if at > start:
@@ -112,23 +131,50 @@ class HttpTransport:
         if span:
             headers["Range"] = f"bytes={span}"
         options = {**self._options, "headers": headers, "stream": True, "timeout": timeout()}
-        # A connection for each request: nothing is shared with a forked worker, or left open.
-        with requests.Session() as session:
+        with _session() as session:
             _thread.is_requesting = True
             try:
                 response = session.request(method, url, **options)
             finally:
                 _thread.is_requesting = False
             with response:
+                if method == "HEAD":
+                    response.raw.drain_conn()  # Frees the connection for the next request.
                 if response.status_code not in tolerate:
                     response.raise_for_status()
                 yield response
 
+    def _stamp_of(self, response: requests.Response) -> Stamp:
+        if response.status_code == 200:
+            size = response.headers.get("Content-Length", "")
+        else:
+            size = response.headers.get("Content-Range", "").rpartition("/")[2]
+        return Stamp(int(size) if size.isdigit() else None, self._version_of(response))
 
-def _stamp_of(response: requests.Response) -> Stamp:
-    headers = response.headers
-    size = headers.get("Content-Range", "").rpartition("/")[2]
-    if response.status_code == 200:
-        size = headers.get("Content-Length", "")
-    version = headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified", "")
-    return Stamp(int(size) if size.isdigit() else None, version)
+
+class _KeptSession(requests.Session):
+    def __init__(self) -> None:
+        super().__init__()
+        self.process = os.getpid()
+
+    def __del__(self) -> None:
+        if self.process == os.getpid():  # After a fork, another thread may have held the pool's lock.
+            self.close()
+
+
+@contextmanager
+def _session() -> Iterator[requests.Session]:
+    """A worker keeps its connections until it ends, since a TLS handshake costs more than a small read.
+
+    The program's own thread keeps none, so that nothing is left open after a pass.
+    """
+    if threading.current_thread() is threading.main_thread() and not multiprocessing.parent_process():
+        with requests.Session() as session:
+            yield session
+        return
+    kept = getattr(_thread, "session", None)
+    if kept is None or kept.process != os.getpid():
+        kept = _KeptSession()
+        _thread.session = kept
+    kept.cookies.clear()
+    yield kept

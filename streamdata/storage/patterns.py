@@ -2,15 +2,19 @@
 
 import math
 import re
-from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from itertools import product
+
+from braceexpand import braceexpand
 
 from streamdata.errors import ConfigError
 
 MOST_NAMES = 2_000_000
 
-_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}(?:\.\.\d{1,18})?|[^{}]*,[^{}]*)\}")
+_NUMBERS = re.compile(r"(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?")
+_LETTERS = re.compile(r"[A-Za-z]\.\.[A-Za-z](?:\.\.-?\d+)?")
+_BRACES = re.compile(rf"\{{({_NUMBERS.pattern}|{_LETTERS.pattern}|.*,.*)\}}", re.DOTALL)
+_INNERMOST_BRACES = re.compile(r"\{([^{}]*)\}")
+_COUNT = re.compile(r"\0(\d+)\0")
 _WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
 _DIGITS = re.compile(r"([0-9]+)")
 
@@ -29,29 +33,43 @@ def after_slashes(path: str) -> list[int]:
 
 
 def expand_braces(pattern: str) -> list[str]:
-    """`{08..10}` and `{a,b}`, as a shell expands them."""
-    pieces = _BRACES.split(pattern)
-    choices = [_choices(body) for body in pieces[1::2]]
-    if (count := math.prod(len(options) for options, _ in choices)) > MOST_NAMES:
+    """`{08..10}` and `{a,b}`, also within each other, as a shell expands them."""
+    if not has_braces(pattern):
+        return [pattern]
+    count = _count_names(pattern)
+    if count > MOST_NAMES:
         raise ConfigError(
             f"{pattern} stands for {count:,} names, and the limit is {MOST_NAMES:,}.", "Check its ranges."
         )
-    columns = [[str(option).zfill(width) for option in options] for options, width in choices]
-    names = []
-    for chosen in product(*columns):
-        pieces[1::2] = chosen
-        names.append("".join(pieces))
-    return names
+    try:
+        return list(braceexpand(pattern, escape=False))
+    except (ValueError, RecursionError):
+        raise ConfigError(f"The braces in {pattern} do not pair up.", "Close each one that is opened.") from None
 
 
-def _choices(body: str) -> tuple[Sequence[object], int]:
-    if "," in body:
-        return body.split(","), 0
-    first, last, *step = body.split("..")
-    padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
-    direction = 1 if int(first) <= int(last) else -1
-    stride = direction * max(1, int(step[0]) if step else 1)
-    return range(int(first), int(last) + direction, stride), max(len(first), len(last)) if padded else 0
+def _count_names(pattern: str) -> int:
+    """Without making them, as braceexpand does before it yields the first.
+
+    From the inside out, each pair of braces is replaced by its number of choices, between two NULs.
+    """
+    replaced = 1
+    while replaced:
+        pattern, replaced = _INNERMOST_BRACES.subn(lambda braces: f"\0{_count_choices(braces[1])}\0", pattern)
+    return _product_of_counts(pattern)
+
+
+def _count_choices(body: str) -> int:
+    numbers = _NUMBERS.fullmatch(body)
+    if numbers:
+        step = max(1, int(numbers[3] or 1))
+        return abs(int(numbers[2]) - int(numbers[1])) // step + 1
+    if _LETTERS.fullmatch(body):
+        return len(list(braceexpand(f"{{{body}}}")))
+    return sum(map(_product_of_counts, body.split(",")))
+
+
+def _product_of_counts(text: str) -> int:
+    return math.prod(map(int, _COUNT.findall(text)))
 
 
 def matches(name: str, pattern: str) -> bool:

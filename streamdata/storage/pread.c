@@ -11,6 +11,7 @@
 
 typedef struct {
     const char *path;
+    int kept; /* The caller's descriptor of the file, or -1. */
     long long offset;
     Py_ssize_t size, done;
     char *data;
@@ -38,6 +39,10 @@ static void for_unread(Span *spans, Py_ssize_t count, void (*action)(int, Span *
     int file = -1;
     for (Span *span = spans; span < spans + count; span++) {
         if (span->done == span->size) continue;
+        if (span->kept >= 0) {
+            action(span->kept, span);
+            continue;
+        }
         if (span->path != path) {
             if (file >= 0) close(file);
             file = open(path = span->path, O_RDONLY | O_CLOEXEC);
@@ -55,7 +60,8 @@ static PyObject *read_all(PyObject *self, PyObject *arguments) {
     if (!spans) return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < count; total += spans[i++].size) {
         PyObject *path;
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(requests, i), "SLn", &path, &spans[i].offset, &spans[i].size)) goto done;
+        PyObject *request = PyTuple_GET_ITEM(requests, i);
+        if (!PyArg_ParseTuple(request, "SiLn", &path, &spans[i].kept, &spans[i].offset, &spans[i].size)) goto done;
         if (spans[i].size < 0 || spans[i].size > PY_SSIZE_T_MAX - total) {
             PyErr_SetString(PyExc_ValueError, "a span's size is out of range");
             goto done;

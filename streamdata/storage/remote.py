@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
-from streamdata.storage import traffic
+from streamdata.storage import delegate, traffic
 from streamdata.storage.folder import Listing, Stamp
+from streamdata.storage.fsspec_transport import FsspecTransport
 from streamdata.storage.http import HttpTransport
+from streamdata.storage.hub import HubTransport
 from streamdata.storage.patterns import is_glob
 from streamdata.storage.retry import Retries
-from streamdata.storage.transport import FsspecTransport, Transport, UnconfirmedEnd
-from streamdata.storage.urls import is_http, redact
+from streamdata.storage.s3 import S3Transport
+from streamdata.storage.transport import Transport, UnconfirmedEnd
+from streamdata.storage.urls import is_http, protocols_of, redact
 
 T = TypeVar("T")
 
@@ -31,7 +34,7 @@ class RemoteFolder:
         self._tail = tail
         self._spellings: dict[str, str] = {}
         self._shown = redact(self._head), redact(tail) if tail.startswith("::") else ""
-        self._transport: Transport = (HttpTransport if is_http(head) else FsspecTransport)(options)
+        self._transport = _transport_for(self._head + tail, options)
         self._secrets = sorted(filter(None, [tail, *_texts_in(options)]), key=len, reverse=True)
 
     def __eq__(self, other: object) -> bool:
@@ -56,24 +59,43 @@ class RemoteFolder:
 
     identify = show
 
+    def is_on_network(self) -> bool:
+        return True
+
     def list(self, depth: int | None) -> Listing | None:
-        return self._retried("", lambda url: self._transport.list(url, depth))
+        if delegate.is_needed(self._url("")):
+            return delegate.call(self, "list", depth)
+        return self._transport.list(self._url(""), depth, self._retried)
 
     def stamp(self, name: str) -> Stamp:
-        return self._retried(name, self._transport.stamp)
+        if delegate.is_needed(self._url(name)):
+            return delegate.call(self, "stamp", name)
+        return self._retried(name, lambda: self._transport.stamp(self._url(name)))
 
     def chunks(
         self, name: str, start: int = 0, stop: int | None = None, expect: Stamp | None = None
     ) -> Iterator[bytes]:
-        retries, reached, ending = Retries(self.show(name), self._secrets), start, b""
+        if delegate.is_needed(self._url(name)):
+            chunks = delegate.stream(self, "chunks", name, start, stop, expect)
+        else:
+            chunks = self._retried_chunks(name, start, stop, expect)
+        for chunk in chunks:
+            traffic.report(len(chunk))
+            yield chunk
+
+    def _retried_chunks(self, name: str, start: int, stop: int | None, expect: Stamp | None) -> Iterator[bytes]:
+        """After a failure, goes on from the byte reached."""
+        retries = Retries(self.show(name), self._secrets)
         size = expect.size if expect else None
         end = min(math.inf if limit is None else limit for limit in (size, stop))
+        reached = start
+        ending = b""
         while True:
+            retries.wait_for_server()
             before = reached
             try:
                 for chunk in self._transport.stream(self._url(name), reached, stop, expect):
                     reached += len(chunk)
-                    traffic.report(len(chunk))
                     ending = (ending + chunk[-len(_END_OF_TAR) :])[-len(_END_OF_TAR) :]
                     retries.failures = 0
                     yield chunk
@@ -93,14 +115,26 @@ class RemoteFolder:
         written = (self._spellings.get(name) or quote(name)) if is_http(self._head) else name
         return self._head + written + self._tail
 
-    def _retried(self, name: str, attempt: Callable[[str], T]) -> T:
+    def _retried(self, name: str, attempt: Callable[[], T]) -> T:
         retries = Retries(self.show(name), self._secrets)
         while True:
+            retries.wait_for_server()
             try:
-                return attempt(self._url(name))
+                return attempt()
             except Exception as error:
                 failure = error
             retries.wait_or_raise(failure)
+
+
+def _transport_for(folder_url: str, options: Mapping[str, Any]) -> Transport:
+    if is_http(folder_url):
+        return HttpTransport(options)
+    protocols = protocols_of(folder_url)
+    if protocols in (["s3"], ["s3a"]):
+        return S3Transport(options)
+    if protocols == ["hf"] and not folder_url.startswith("hf://buckets/"):
+        return HubTransport(folder_url, options)
+    return FsspecTransport(options)
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -3,15 +3,18 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from streamdata.errors import ShardError
+from streamdata.storage import descriptors
+from streamdata.storage.files import again_if_stale
 from streamdata.storage.stored_file import StoredFile
 
 try:
     from streamdata.storage._pread import read_all
 except ImportError:
 
-    def read_all(spans: tuple[tuple[bytes, int, int], ...], /) -> list[memoryview | None]:
+    def read_all(spans: tuple[tuple[bytes, int, int, int], ...], /) -> list[memoryview | None]:
         return [None] * len(spans)
 
 
@@ -23,19 +26,38 @@ _LARGEST_GAP = 64 << 10
 
 def read_spans(spans: Sequence[Span], *, by_range: set[StoredFile]) -> list[memoryview]:
     """Files in `by_range` are remote, and are not downloaded whole for this."""
-    blobs = read_all(tuple([(file.path, offset, size) for file, offset, size in spans]))
+    blobs = _read_what_is_at_hand(spans)
     unread: dict[StoredFile, list[int]] = defaultdict(list)
-    for at, blob in enumerate(blobs):
+    for place, blob in enumerate(blobs):
         if blob is None:
-            unread[spans[at][0]].append(at)
+            unread[spans[place][0]].append(place)
     for file, places in unread.items():
-        places.sort(key=lambda at: spans[at][1])
-        ranged = file in by_range and not file.cache_entry.path.exists()
-        for at, data in zip(places, (_request if ranged else _read)(file, [spans[at][1:] for at in places])):
-            if len(data) < spans[at][2]:
+        places.sort(key=lambda place: spans[place][1])
+        pieces = [spans[place][1:] for place in places]
+        if file in by_range and not os.path.exists(file.cache_entry.path):
+            found = _request(file, pieces)
+        else:
+            descriptors.forget(file.path)  # It may be of a file that has been replaced since.
+            found = again_if_stale(partial(_read, file, pieces))
+        for place, data in zip(places, found):
+            if len(data) < spans[place][2]:
                 raise ShardError.of(file.shown, "is cut off: it is shorter than when it was indexed")
-            blobs[at] = memoryview(data)
+            blobs[place] = memoryview(data)
     return blobs  # type: ignore[return-value]
+
+
+def _read_what_is_at_hand(spans: Sequence[Span]) -> list[memoryview | None]:
+    """From the files whose local path is known, in one call. Any failure gives None."""
+    held = {}
+    requests = []
+    for file, offset, size in spans:
+        descriptor = None
+        if file.is_kept_open:
+            if file not in held:
+                held[file] = descriptors.keep_open(file.path)
+            descriptor = held[file]
+        requests.append((file.path, descriptor.number if descriptor else -1, offset, size))
+    return read_all(tuple(requests))
 
 
 def _read(file: StoredFile, pieces: list[tuple[int, int]]) -> list[bytes]:

@@ -1,24 +1,34 @@
 """One shard's bytes, wherever and however they are stored."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import BinaryIO
 
-from streamdata.errors import ShardError
+from streamdata.errors import ShardError, StorageError
 from streamdata.storage.cache import Cache, Entry
 from streamdata.storage.compression import SIGNATURE_BYTES, inflate, opener_for
 from streamdata.storage.files import digest
 from streamdata.storage.folder import Folder, Stamp
 
+_NOT_THE_FILES_FAULT = {
+    errno.EMFILE: "Raise the limit on open files: ulimit -n.",
+    errno.ENFILE: "Close other programs, or raise the system's limit on open files.",
+    errno.ENOMEM: "Give the job more memory, or fewer workers.",
+    errno.ENOSPC: "Make room on the disk of the cache, or set STREAMDATA_CACHE to another.",
+    errno.EDQUOT: "Make room on the disk of the cache, or set STREAMDATA_CACHE to another.",
+}
+
 
 class StoredFile:
-    __slots__ = ("_stamp", "cache", "folder", "name", "path", "shown")
+    __slots__ = ("_stamp", "cache", "folder", "is_kept_open", "name", "path", "shown")
 
     def __init__(self, folder: Folder, name: str, cache: Cache, stamp: Stamp | None = None) -> None:
         self.folder, self.name, self.cache, self._stamp = folder, name, cache, stamp
         self.shown = folder.show(name)
         self.path = b""  # Where `open` last found the plain bytes. The cache may have dropped them since.
+        self.is_kept_open = False  # Whether `path` is on a network mount, where opening it again costs.
 
     @property
     def stamp(self) -> Stamp:
@@ -41,10 +51,13 @@ class StoredFile:
     def open(self, *, urgent: bool = True) -> Iterator[BinaryIO]:
         """The plain bytes as a local file, downloaded and inflated into the cache if need be."""
         with self.with_shard_context(), ExitStack() as stack:
-            if not self.folder.is_remote:
+            is_cached = self.folder.is_remote
+            if not is_cached:
                 path = self.folder.identify(self.name)
                 file: BinaryIO = stack.enter_context(open(path, "rb", buffering=0))
-            if self.folder.is_remote or opener_for(os.pread(file.fileno(), SIGNATURE_BYTES, 0)):
+                is_cached = bool(opener_for(os.pread(file.fileno(), SIGNATURE_BYTES, 0)))
+                self.is_kept_open = not is_cached and self.folder.is_on_network()
+            if is_cached:
                 entry = self.cache_entry
                 file = stack.enter_context(entry.open(self._plain_chunks, self.stamp.size or 0, urgent=urgent))
                 path = str(entry.path)
@@ -59,8 +72,17 @@ class StoredFile:
         except FileNotFoundError:
             raise ShardError.of(self.shown, "is missing") from None
         except OSError as error:
+            if error.errno in _NOT_THE_FILES_FAULT:
+                raise StorageError(
+                    f"Cannot go on with {self.shown}, through no fault of its own: {error.strerror}.",
+                    _NOT_THE_FILES_FAULT[error.errno],
+                ) from error
             problem = f"cannot be read: {error.strerror or error}"
             raise ShardError.of(self.shown, problem, "Check the file and its disk") from error
 
     def _plain_chunks(self) -> Iterator[bytes]:
-        return inflate(self.folder.chunks(self.name, expect=self.stamp), self.shown)
+        return inflate(self._stored_chunks(), self.shown)
+
+    def _stored_chunks(self) -> Iterator[bytes]:
+        with self.with_shard_context():
+            yield from self.folder.chunks(self.name, expect=self.stamp)

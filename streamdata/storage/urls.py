@@ -25,6 +25,11 @@ def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
+def protocols_of(url: str) -> list[str]:
+    """One for a plain URL, and one for each link of a chain such as `simplecache::s3://…`."""
+    return [link.partition("://")[0].lower() for link in _DOUBLE_COLON.split(url)]
+
+
 def redact(text: str) -> str:
     """Drops the query string and the password from every URL in a text."""
     text = re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)

@@ -1,4 +1,5 @@
 import json
+import socket
 
 import pytest
 
@@ -11,6 +12,19 @@ from tests.support.shards import write, write_shards
 def impatient(monkeypatch):
     monkeypatch.setattr(retry, "_FIRST_WAIT", 0.001)
     monkeypatch.setattr(retry, "_LONGEST_WAIT", 0.01)
+    monkeypatch.setattr(retry, "_closed_until", {})
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    """A client that falls back on its real host fails here."""
+
+    def look_up(host, *arguments, **options):
+        assert host in ("127.0.0.1", "localhost"), f"A test tried to reach {host}."
+        return real(host, *arguments, **options)
+
+    real = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
 
 
 @pytest.fixture

@@ -26,12 +26,15 @@ class Request(NamedTuple):
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, root):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, root, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Handler)
         self.root, self.url, self.log = Path(root), f"http://127.0.0.1:{self.server_port}", []
         self.fault = lambda method, name: None  # One of FAULTS, or any status as text.
         self.latency, self.token = 0, None
         self.honours_range = self.gives_length = self.lists_folders = True
+        self.refusal_headers = {}
+        self.bytes_per_second = None  # For each request.
+        self.connections = 0
         self.closing = threading.Event()
 
     def __enter__(self):
@@ -60,9 +63,34 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def setup(self):
+        super().setup()
+        self.server.connections += 1
+
     def do_GET(self):
-        server, (name, _, query) = self.server, self.path[1:].partition("?")
-        path = server.root / (name := unquote(name))
+        name, _, query = self.path[1:].partition("?")
+        self.serve(unquote(name), query)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def refuse(self, status):
+        self.reply(b"", status=status, headers=self.server.refusal_headers)
+
+    def reply(self, body, status=200, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def etag(self, path):
+        return f'"{path.stat().st_mtime_ns}"'
+
+    def serve(self, name, query):
+        server = self.server
+        path = server.root / name
         time.sleep(server.latency)
         fault = server.fault(self.command, name)
         if server.token and (query != f"token={server.token}" or self.command == "HEAD"):  # Signed for GET.
@@ -71,7 +99,7 @@ class Handler(BaseHTTPRequestHandler):
             fault = fault or "404"
         if fault == "reset" or (fault or "").isdigit() or (fault and not path.is_file()):
             server.log.append(Request(self.command, name, 0, 0, fault))
-            return self.send_error(int(fault)) if fault.isdigit() else self.reset()
+            return self.refuse(int(fault)) if fault.isdigit() else self.reset()
         if path.is_dir():
             links = [quote(entry.name) + "/" * entry.is_dir() for entry in path.iterdir()]
             body = "".join(f'<a href="{link}">{link}</a>' for link in ["../", *links]).encode()
@@ -80,17 +108,15 @@ class Handler(BaseHTTPRequestHandler):
             return self.wfile.write(body)
         return self.send_file(name, path, fault)
 
-    do_HEAD = do_GET
-
     def send_file(self, name, path, fault):
         server, status = self.server, path.stat()
         span = server.honours_range and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         start, stop = (int(span[1]), int(span[2] or status.st_size) + 1) if span else (0, status.st_size)
         if span and start >= status.st_size:
-            return self.send_error(416)
+            return self.refuse(416)
         length = min(stop, status.st_size) - start
         self.send_response(206 if span else 200)
-        self.send_header("ETag", f'"{status.st_mtime_ns}"')
+        self.send_header("ETag", self.etag(path))
         if span:
             self.send_header("Content-Range", f"bytes {start}-{start + length - 1}/{status.st_size}")
         if server.gives_length:
@@ -99,12 +125,23 @@ class Handler(BaseHTTPRequestHandler):
         server.log.append(Request(self.command, name, start, sent, fault))
         self.end_headers()
         if sent:
-            with open(path, "rb") as file:
-                self.connection.sendfile(file, start, sent)
+            self.send_body(path, start, start + sent)
+        if fault:
+            self.close_connection = True
         if fault == "stall":
             server.closing.wait(60)
         return None
 
+    def send_body(self, path, start, stop):
+        rate = self.server.bytes_per_second
+        piece = rate // 50 if rate else stop - start
+        with open(path, "rb") as file:
+            for offset in range(start, stop, piece):
+                self.connection.sendfile(file, offset, min(piece, stop - offset))
+                if rate:
+                    time.sleep(1 / 50)
+
     def reset(self):
+        self.close_connection = True
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.connection.close()
