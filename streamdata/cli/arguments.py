@@ -55,13 +55,18 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="of the shuffle (default: 0)")
 
     add = command("pack", "pack", "Make shards, without re-encoding the images.", takes_dataset=False)
-    add("source", help="images with caption files, class folders, COCO's captions, or a CSV, TSV or JSONL")
+    add(
+        "source",
+        help="images with captions, class folders, img2dataset's files, COCO's captions, or a CSV, TSV or JSONL",
+    )
     add("output", help="a new folder; or, with --root, a name in the registry")
     add("--images", metavar="FOLDER", help="what a table's paths are relative to (default: where the table is)")
     add("--path-column", metavar="NAME", help="if it is not path, filepath, image or the like")
     add("--caption-column", metavar="NAME", help="if it is not caption, text, title or the like")
     add("--shard-size", type=_positive, default=5000, metavar="N", help="samples in a shard (default: 5000)")
     add("--skip-missing", action="store_true", help="leave out images that are absent or have no caption")
+    add("--shuffle", action="store_true", help="mix the images, so that a shard is not of one class or topic")
+    add("--seed", type=int, help="of the shuffle, which it implies (default: 0)")
 
     add = command("bench", "bench", "Time the loader on a dataset, and say whether reading or decoding limits it.")
     add("--seconds", type=_positive, default=5, help="for each of three measurements (default: 5)")

@@ -8,6 +8,7 @@ from streamdata.discovery.registry import load_registry
 from streamdata.errors import suggest
 from streamdata.export.caption_table import CAPTION_NAMES, PATH_NAMES, Columns
 from streamdata.export.collection import collect
+from streamdata.export.folders import count_by_extension, describe_files
 from streamdata.export.shards import pack
 from streamdata.storage.urls import is_url
 
@@ -19,14 +20,26 @@ def run(args: Namespace) -> Report:
         (args.caption_column,) if args.caption_column else CAPTION_NAMES,
     )
     collection = collect(Path(args.source), Path(args.images) if args.images else None, columns)
-    packed = pack(collection, output, args.shard_size, skip_missing=args.skip_missing)
-    skipped = [{"image": path, "cause": cause} for path, cause in packed.skipped]
+    seed = args.seed
+    if args.shuffle and seed is None:
+        seed = 0
+    packed = pack(collection, output, args.shard_size, skip_missing=args.skip_missing, seed=seed)
+
     lines = [f"skipped: {path} {cause}" for path, cause in packed.skipped]
+    if collection.left_out:
+        lines.append(f"Left out {describe_files(collection.left_out)}.")
     what = f"samples of {len(collection.classes):,} classes" if collection.classes else "samples"
     lines.append(f"Packed {packed.samples:,} {what} into {packed.shards:,} shard(s) in {output}.")
-    return Report(
-        {"output": str(output), "samples": packed.samples, "shards": packed.shards, "skipped": skipped}, lines
-    )
+    if collection.classes and packed.shards > 1 and seed is None:
+        lines.append("The shards are sorted by class. To stream them for training, pack with --shuffle.")
+    facts = {
+        "output": str(output),
+        "samples": packed.samples,
+        "shards": packed.shards,
+        "skipped": [{"image": path, "cause": cause} for path, cause in packed.skipped],
+        "left_out": count_by_extension(collection.left_out),
+    }
+    return Report(facts, lines)
 
 
 def _output_of(args: Namespace) -> Path:

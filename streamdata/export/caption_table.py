@@ -20,6 +20,10 @@ _SEPARATORS = "\t,;|"
 _MOST_TITLE_ROWS = 20
 
 
+class NoColumns(ConfigError):
+    """A table has no column of paths, or none of captions."""
+
+
 class Columns(NamedTuple):
     """The names to look for, in order of preference."""
 
@@ -36,7 +40,7 @@ def read_table(text: str, shown: Path, columns: Columns) -> Iterator[Row]:
     """Title rows above the header, empty rows, and the header where it repeats are passed over."""
     lines = list(io.StringIO(text, newline=""))
     separator, first, width, (path_at, caption_at) = _layout(lines, shown, columns)
-    for number, cells in _rows(lines, first, separator, shown):
+    for number, cells in _rows(lines, first, separator, path_at, shown):
         found = columns.find(cells)
         if not any(cell.strip() for cell in cells) or found == (path_at, caption_at):
             continue
@@ -95,12 +99,13 @@ def _layout(lines: list[str], shown: Path, columns: Columns) -> tuple[str, int, 
     raise no_columns(str(shown), columns)
 
 
-def _rows(lines: list[str], first: int, separator: str, shown: Path) -> list[tuple[int, list[str]]]:
+def _rows(lines: list[str], first: int, separator: str, path_at: int, shown: Path) -> list[tuple[int, list[str]]]:
     is_padded = separator != "\t" and first > 0 and f"{separator} " in lines[first - 1]
     reader = csv.reader(lines[first:], delimiter=separator, strict=True, skipinitialspace=is_padded)
+    usual_limit = csv.field_size_limit(2**31 - 1)
     try:
         rows = [(first + reader.line_num, cells) for cells in reader]
-        if separator != "\t" or not any("\t" in cell and "\n" in cell for _, cells in rows for cell in cells):
+        if separator != "\t" or not _has_swallowed_a_row(rows, lines, first, path_at):
             return rows
     except csv.Error as error:
         if separator != "\t":
@@ -108,12 +113,32 @@ def _rows(lines: list[str], first: int, separator: str, shown: Path) -> list[tup
             raise ConfigError(
                 f"{where}, is not valid CSV: {error}.", "Double each quote inside a quoted cell."
             ) from None
+    finally:
+        csv.field_size_limit(usual_limit)
     # Many a TSV is plain text with tabs, where a quote is only a character.
     return [(number, line.rstrip("\r\n").split("\t")) for number, line in enumerate(lines[first:], first + 1)]
 
 
-def no_columns(where: str, columns: Columns) -> ConfigError:
-    return ConfigError(
+def _has_swallowed_a_row(rows: list[tuple[int, list[str]]], lines: list[str], first: int, path_at: int) -> bool:
+    """Whether a quote in a TSV that seems to open a cell of several lines is only a character."""
+    start = first
+    for stop, cells in rows:
+        if any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in cells):
+            if not _names_an_image(cells, path_at):  # So a row cannot be told by its path.
+                return True
+            later_lines = lines[start + 1 : stop]
+            if any(_names_an_image(line.split("\t"), path_at) for line in later_lines):
+                return True
+        start = stop
+    return False
+
+
+def _names_an_image(cells: list[str], path_at: int) -> bool:
+    return path_at < len(cells) and is_image(cells[path_at].strip())
+
+
+def no_columns(where: str, columns: Columns) -> NoColumns:
+    return NoColumns(
         f"{where} has no column for the path ({', '.join(columns.path)}) or for the caption "
         f"({', '.join(columns.caption)}).",
         "Name them with --path-column and --caption-column.",

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 from streamdata.discovery.side_files import CLASS_NAMES
@@ -14,6 +15,9 @@ from streamdata.errors import DataError, StorageError
 from streamdata.export.collection import Collection, Picture
 from streamdata.export.folders import is_image
 from streamdata.export.parallel import chunked
+from streamdata.order.hashing import Purpose, hash_words
+from streamdata.order.permutation import permute
+from streamdata.storage import partials
 from streamdata.storage.files import locked
 
 _ABSENT = "does not exist"
@@ -27,7 +31,8 @@ class Packed:
     skipped: list[tuple[str, str]]
 
 
-def pack(collection: Collection, output: Path, shard_size: int, *, skip_missing: bool) -> Packed:
+def pack(collection: Collection, output: Path, shard_size: int, *, skip_missing: bool, seed: int | None) -> Packed:
+    """With a seed, the images are shuffled."""
     faults = [(picture, _fault(collection, picture)) for picture in collection.pictures]
     skipped = [(str(collection.images / picture.name), fault) for picture, fault in faults if fault]
     pictures = [picture for picture, fault in faults if not fault]
@@ -39,16 +44,19 @@ def pack(collection: Collection, output: Path, shard_size: int, *, skip_missing:
         )
     if not pictures:
         raise DataError("There is nothing to pack: the source lists no images.")
+    if seed is not None:
+        order = permute(np.arange(len(pictures)), len(pictures), hash_words(Purpose.EXPORT, seed))
+        pictures = [pictures[place] for place in order.tolist()]
 
     output = output.resolve()
     if output == Path.cwd():  # The shell would be left in the folder that was replaced.
         raise ValueError("pack makes its folder whole, so that cannot be the current one.\nName a new folder.")
-    partial = output.with_name(f".{output.name}.partial")
+    partial = partials.new_path(output.parent, f".{output.name}")
     output.parent.mkdir(parents=True, exist_ok=True)
     with locked(output.with_name(f".{output.name}.lock")):
         if output.exists() and not (output.is_dir() and not any(output.iterdir())):
             raise StorageError(f"{output} exists, and is not an empty folder.", "Remove it, or choose another.")
-        shutil.rmtree(partial, ignore_errors=True)
+        partials.remove_abandoned(output.parent, f".{output.name}")
         partial.mkdir()
         try:
             sizes = _write(collection, pictures, partial, shard_size)
@@ -61,7 +69,7 @@ def pack(collection: Collection, output: Path, shard_size: int, *, skip_missing:
 def _fault(collection: Collection, picture: Picture) -> str | None:
     if not (collection.images / picture.name).is_file():
         return _ABSENT
-    if not picture.captions and picture.label is None:
+    if collection.needs_captions and not picture.captions and picture.label is None:
         return "is in no class folder" if collection.classes else "has no caption"
     return None
 
@@ -94,8 +102,10 @@ def _members(collection: Collection, picture: Picture, as_lists: bool) -> dict[s
         members["cls"] = str(picture.label).encode()
     elif as_lists:
         members["json"] = json.dumps({"caption": picture.captions}).encode()
-    else:
+    elif picture.captions:
         members["txt"] = picture.captions[0].encode(errors="replace")
+    if picture.json_file:
+        members["json"] = (collection.images / picture.json_file).read_bytes()
     return members
 
 

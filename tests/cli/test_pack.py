@@ -153,3 +153,91 @@ def test_a_folder_with_a_table_does_not_quietly_pass_for_class_folders(run, sour
 def test_the_current_folder_is_not_replaced(run, source, tmp_path, monkeypatch):
     (tmp_path / "here").mkdir(), monkeypatch.chdir(tmp_path / "here")
     assert "Name a new folder" in run("pack", source, ".").err
+
+
+@pytest.mark.filterwarnings("always::streamdata.errors.DataWarning")
+def test_an_empty_class_folder_keeps_its_label(run, tmp_path):
+    write(tmp_path / "in/ant/1.jpg", jpeg(0)), write(tmp_path / "in/cat/1.jpg", jpeg(1))
+    (tmp_path / "in/bison").mkdir()
+    for command, output in [("pack", "out"), ("export-ffcv", "out.ffcv")]:
+        assert "in/bison" in run(command, tmp_path / "in", tmp_path / output).err
+        assert [sample["label"] for sample in open_dataset(tmp_path / output)] == [0, 2]
+    assert open_dataset(tmp_path / "out").classes == ["ant", "bison", "cat"]
+
+
+def test_a_shuffle_mixes_the_classes_and_follows_its_seed(run, tmp_path):
+    def labels(name, *flags):
+        run("pack", tmp_path / "in", tmp_path / name, "--shard-size", 10, *flags)
+        samples = list(open_dataset(tmp_path / name))
+        assert all(sample[".jpg"] == jpeg(sample["label"]) for sample in samples)
+        return [sample["label"] for sample in samples]
+
+    for number in range(100):
+        write(tmp_path / f"in/{number // 10}/{number}.jpg", jpeg(number // 10))
+    shuffled = labels("a", "--shuffle")
+    assert len(set(shuffled[:10])) > 4
+    assert sorted(shuffled) == labels("b")
+    assert shuffled == labels("c", "--shuffle", "--seed", 0) != labels("d", "--shuffle", "--seed", 1)
+
+
+@pytest.mark.filterwarnings("always::streamdata.errors.DataWarning")
+def test_what_is_left_out_of_a_folder_is_named_and_counted(run, source, tmp_path):
+    for name in ("1.HEIC", "2.heic", "3.heic", "4.jxl", "5.jxl", "notes.md"):
+        write(source / "pics" / name, "x")
+    result = run("pack", source, tmp_path / "out", "--json")
+    assert result.facts["left_out"] == {".heic": 3, ".jxl": 2, ".md": 1}
+    assert "5 file(s): 3 .heic, 2 .jxl, such as pics/1.HEIC" in result.err
+
+
+@pytest.mark.parametrize("within", ["", "pics/"])
+def test_a_folder_is_packed_with_its_metadata_table(run, source, tmp_path, within):
+    names = [name.removeprefix(within) for name in ("pics/a.jpg", "pics/b.v2.JPEG")]
+    lines = [json.dumps({"file_name": name, "text": text}) for name, text in zip(names, CAPTIONS)]
+    write(source / within / "metadata.jsonl", "\n".join(lines))
+    assert run("pack", source, tmp_path / "out").code == 0
+    assert packed(tmp_path / "out") == [(jpeg(0), CAPTIONS[0]), (jpeg(1), CAPTIONS[1])]
+    write(source / "pics/c.jpg", jpeg(2))
+    assert "c.jpg has no caption" in run("pack", source, tmp_path / "again").err
+
+
+@pytest.mark.parametrize("has_captions", [True, False])
+def test_img2datasets_files_keep_their_json(run, tmp_path, has_captions):
+    for number in range(2):
+        stem = tmp_path / f"in/{number:05d}/{number:05d}0000"
+        write(stem.with_suffix(".jpg"), jpeg(number))
+        write(stem.with_suffix(".json"), json.dumps({"width": number}))
+        write(tmp_path / f"in/{number:05d}_stats.json", "{}")
+        if has_captions:
+            write(stem.with_suffix(".txt"), "a caption")
+    assert run("pack", tmp_path / "in", tmp_path / "out").code == 0
+    data = open_dataset(tmp_path / "out")
+    assert [sample[".json"] for sample in data] == [{"width": 0}, {"width": 1}]
+    assert (data.classes, ".txt" in data[0], ".cls" in data[0]) == (None, has_captions, False)
+
+
+def coco(source, images, captions):
+    images = [{"id": number, "file_name": f"pics/{name}"} for number, name in images]
+    annotations = [{"image_id": 7, "caption": caption} for caption in captions]
+    return write(source / "captions.json", json.dumps({"images": images, "annotations": annotations}))
+
+
+def test_two_coco_images_with_one_id_are_refused(run, source, tmp_path):
+    result = run("pack", coco(source, [(7, "a.jpg"), (7, "b.v2.JPEG")], ["x"]), tmp_path / "out")
+    assert result.code == 1 and "both have the id 7" in result.err
+
+
+@pytest.mark.parametrize("empty", ["", " ", None])
+def test_an_empty_coco_caption_is_passed_over(run, source, tmp_path, empty):
+    run("pack", coco(source, [(7, "a.jpg")], [empty, "good"]), tmp_path / "out")
+    assert packed(tmp_path / "out") == [(jpeg(0), "good")]
+
+
+def test_a_quoted_tsv_cell_may_hold_a_line_break_and_a_tab(run, source, tmp_path):
+    table = 'path\ttext\npics/a.jpg\t"tomato\nsoup\twith bread"\npics/b.v2.JPEG\tx\n'
+    run("pack", write(source / "t.tsv", table), tmp_path / "out")
+    assert [text for _, text in packed(tmp_path / "out")] == ["tomato\nsoup\twith bread", "x"]
+
+
+def test_a_cell_may_be_of_any_length(run, source, tmp_path):
+    run("pack", write(source / "t.csv", f"path,text,html\npics/a.jpg,x,{'y' * 150_000}\n"), tmp_path / "out")
+    assert packed(tmp_path / "out") == [(jpeg(0), "x")]
