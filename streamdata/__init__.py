@@ -14,9 +14,17 @@ if TYPE_CHECKING:
     from streamdata.errors import DataError as DataError
     from streamdata.errors import DataWarning as DataWarning
     from streamdata.export.ffcv import write_ffcv_dataset as write_ffcv_dataset
+    from streamdata.imaging.augment import ColorJitter as ColorJitter
+    from streamdata.imaging.augment import GaussianBlur as GaussianBlur
+    from streamdata.imaging.augment import Grayscale as Grayscale
     from streamdata.imaging.augment import RandAugment as RandAugment
+    from streamdata.imaging.augment import RandomErasing as RandomErasing
+    from streamdata.imaging.augment import Solarize as Solarize
     from streamdata.imaging.crops import CenterCrop as CenterCrop
+    from streamdata.imaging.crops import Pad as Pad
+    from streamdata.imaging.crops import RandomCrop as RandomCrop
     from streamdata.imaging.crops import RandomResizedCrop as RandomResizedCrop
+    from streamdata.imaging.crops import Squash as Squash
     from streamdata.imaging.ramp import ResolutionRamp as ResolutionRamp
     from streamdata.imaging.transform import ImageTransform as ImageTransform
     from streamdata.loading.loader import Loader as Loader
@@ -36,16 +44,24 @@ __version__ = "0.1.0"
 _HOMES = {
     "Cache": "storage.cache",
     "CenterCrop": "imaging.crops",
+    "ColorJitter": "imaging.augment",
     "DataError": "errors",
     "DataWarning": "errors",
     "Dataset": "datasets.dataset",
+    "GaussianBlur": "imaging.augment",
+    "Grayscale": "imaging.augment",
     "ImageTransform": "imaging.transform",
     "ImagenetFfcvDataModule": "recipes.lightning",
     "Loader": "loading.loader",
     "Order": "order.settings",
+    "Pad": "imaging.crops",
     "RandAugment": "imaging.augment",
+    "RandomCrop": "imaging.crops",
+    "RandomErasing": "imaging.augment",
     "RandomResizedCrop": "imaging.crops",
     "ResolutionRamp": "imaging.ramp",
+    "Solarize": "imaging.augment",
+    "Squash": "imaging.crops",
     "apply_transform": "pipes.transform",
     "build_dataloader": "recipes.clip",
     "build_datapipe": "recipes.datapipe",

@@ -13,12 +13,13 @@ from PIL import Image
 from streamdata.errors import SampleError, suggest, whole_number
 from streamdata.export.ffcv_writer import Encoded
 from streamdata.formats.fields import as_label
-from streamdata.formats.images import MOST_PIXELS, Pixels, StoredImage, decode_image, to_rgb
+from streamdata.formats.images import Pixels, StoredImage, decode_image, most_pixels_unchecked, to_rgb
 from streamdata.imaging import kernel
 from streamdata.order.hashing import Purpose, hash_words
 from streamdata.shards import ffcv
 
 MODES = ("raw", "jpg", "smart", "proportion")
+_JPEG_START = b"\xff\xd8"
 _LONGEST_SIDE = 65_500  # JPEG's limit, and just under FFCV's.
 
 
@@ -55,9 +56,10 @@ class Encoder:
 
     def _pixels(self, stored: StoredImage) -> tuple[Pixels, bool]:
         """Also says whether they are `stored` at its own size, as FFCV's decoder too would read it."""
-        width, height = size = tuple(kernel.measure([stored])[0].tolist())
-        if width and (isinstance(stored, np.ndarray) or width * height <= MOST_PIXELS):
-            longest = max(size)
+        sizes, _ = kernel.measure([stored])
+        width, height = sizes[0].tolist()
+        if width and (isinstance(stored, np.ndarray) or width * height <= most_pixels_unchecked()):
+            longest = max(width, height)
             cap = min(longest, self.max_resolution or longest)
             if cap > _LONGEST_SIDE:
                 raise SampleError(f"its image is {width}×{height}, too long for FFCV; set max_resolution")
@@ -65,7 +67,7 @@ class Encoder:
             if isinstance(stored, np.ndarray) and cap == longest:
                 return stored, True
             if (pixels := kernel.resize(stored, (width, height), new_size)) is not None:
-                return pixels, cap == longest
+                return pixels, cap == longest and bytes(stored[:2]) == _JPEG_START
         if isinstance(stored, np.ndarray):
             raise SampleError("its image is empty, or too large to resize")
         pixels, is_unchanged = self._pixels(np.asarray(decode_image(stored)))

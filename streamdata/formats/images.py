@@ -8,13 +8,16 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from streamdata.errors import SampleError
 
-MOST_PIXELS = 178_956_970  # Where Pillow itself refuses, unless a program has lifted its limit.
+MOST_PIXELS = 178_956_970  # Where Pillow itself refuses, unless a program has changed its limit.
 
 Pixels = NDArray[np.uint8]  # Height × width × RGB.
 StoredImage = bytes | memoryview | Pixels
 
 # Not all that Pillow knows: for some formats, such as EPS, it runs other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_NOTES = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")  # A colour profile and text. No pixel depends on them.
+_DIMMEST_FLOAT_LEVELS = 16  # Fractions that all lie below this are some other quantity, such as metres.
 
 
 def decode_image(stored: StoredImage, *, exif_orientation: bool = False, keep_mode: bool = False) -> Image.Image:
@@ -22,11 +25,7 @@ def decode_image(stored: StoredImage, *, exif_orientation: bool = False, keep_mo
     if isinstance(stored, np.ndarray):
         return Image.fromarray(stored)
     try:
-        Image.init()
-        image: Image.Image = Image.open(io.BytesIO(stored), formats=[f for f in _FORMATS if f in Image.OPEN])
-        if image.width * image.height > MOST_PIXELS:
-            raise ValueError(f"{image.width}×{image.height} is more than {MOST_PIXELS:,} pixels")
-        image.load()
+        image = _load(stored)
         if exif_orientation:
             ImageOps.exif_transpose(image, in_place=True)
         if keep_mode:
@@ -34,22 +33,85 @@ def decode_image(stored: StoredImage, *, exif_orientation: bool = False, keep_mo
         return to_rgb(image)
     except UnidentifiedImageError:
         raise SampleError(f"its image {_what_it_is(bytes(stored[:256]))}") from None
-    except MemoryError:
+    except (MemoryError, SampleError):
         raise
     except Exception as error:  # Pillow's parsers raise errors of every type on damaged bytes.
         raise SampleError(f"its image cannot be decoded: {error}") from None
 
 
+def open_image(stored: bytes | memoryview) -> Image.Image:
+    """Reads only the header. Raises whatever Pillow does."""
+    Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
+    return Image.open(io.BytesIO(stored), formats=formats)
+
+
+def most_pixels_unchecked() -> int:
+    """A larger image goes through `decode_image`, so that Pillow warns of it or refuses it as it is set to."""
+    if Image.MAX_IMAGE_PIXELS is None:
+        return MOST_PIXELS
+    return int(min(Image.MAX_IMAGE_PIXELS, MOST_PIXELS))
+
+
 def to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        # Pillow would clip these at 255, which turns nearly all of a 16-bit image white.
-        image = Image.fromarray(((np.asarray(image).astype(np.uint32) + 128) // 257).astype(np.uint8))
+    """Raises `SampleError` for numbers that are on no known scale of brightness."""
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow would clip these at 255, which turns nearly all of a 16-bit image white, and a float one black.
+        image = Image.fromarray(_to_8_bits(image))
     if image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")  # The same colours, without Pillow's warning.
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode == "RGB":
+        return image
+    return image.convert("RGB")
+
+
+def _load(stored: bytes | memoryview) -> Image.Image:
+    try:
+        return _load_as_it_is(stored)
+    except ValueError:  # Pillow refuses a PNG whose notes pass a megabyte.
+        if stored[:8] != _PNG_SIGNATURE:
+            raise
+        return _load_as_it_is(_png_without_notes(stored))
+
+
+def _load_as_it_is(stored: bytes | memoryview) -> Image.Image:
+    image = open_image(stored)
+    if image.width * image.height > MOST_PIXELS:
+        raise ValueError(f"{image.width}×{image.height} is more than {MOST_PIXELS:,} pixels")
+    image.load()
+    return image
+
+
+def _png_without_notes(stored: bytes | memoryview) -> bytes:
+    kept = [stored[:8]]
+    start = 8
+    while start < len(stored):
+        end = start + 12 + int.from_bytes(stored[start : start + 4], "big")  # Length, type, content and checksum.
+        if stored[start + 4 : start + 8] not in _PNG_NOTES:
+            kept.append(stored[start:end])
+        start = end
+    return b"".join(kept)
+
+
+def _to_8_bits(image: Image.Image) -> NDArray[np.uint8]:
+    values = np.asarray(image)
+    least, most = values.min(), values.max()
+    if least >= 0 and image.mode == "F":
+        if most <= 1:
+            return np.rint(values * 255).astype(np.uint8)
+        if most <= 255 and (most >= _DIMMEST_FLOAT_LEVELS or not (values % 1).any()):
+            return values.astype(np.uint8)
+    elif least >= 0 and most <= 65535:
+        has_16_bits = image.mode != "I" or image.format in ("PNG", "PPM") or most > 255
+        if has_16_bits:
+            values = (values.astype(np.uint32) + 128) // 257
+        return values.astype(np.uint8)
+    raise SampleError(f"its image has values from {least:g} to {most:g}, which are on no known scale of brightness")
 
 
 def _what_it_is(start: bytes) -> str:
     if not start:
         return "is empty"
-    return "is an HTML or XML page" if start.lstrip().startswith(b"<") else "is damaged or in no known format"
+    if start.lstrip().startswith(b"<"):
+        return "is an HTML or XML page"
+    return "is damaged or in no known format"

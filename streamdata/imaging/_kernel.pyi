@@ -5,14 +5,18 @@ from typing import Any
 def bind_libjpeg(library: bytes, /) -> bool:
     """Finds libjpeg-turbo through a shared library that links to it. Until then JPEGs are refused."""
 
+def bind_libwebp(library: bytes, /) -> bool:
+    """The same for libwebp."""
+
 def instructions() -> str:
     """Which passes this processor runs."""
 
-def measure(images: list[Any], /) -> bytearray:
-    """Width and height of each image as int32; zeros for one that `render` would refuse."""
+def measure(images: list[Any], exif_orientation: bool = False, /) -> bytearray:
+    """Stored width, height and orientation of each image as int32; zeros for one that `render` would refuse."""
 
 def render(images: list[Any], views: list[tuple[Any, ...]], portable: bool = False, /) -> bytes:
     """Makes every view of every image, and returns for each image whether it could.
 
-    A view is (geometry, out, (width, height), bicubic, channels_last, element, scale, bias): see `kernel.h`.
+    A view is (geometries, operations, out, fill, reducing_gap, layout, patch_size, element, scale, bias):
+    see `kernel.h`.
     """

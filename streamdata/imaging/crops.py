@@ -1,90 +1,183 @@
-"""Which part of an image becomes the output, for many images at once.
+"""The ways to bring an image to the output's size.
 
-A geometry row is (start, length, resized, offset) along x, the same along y, and whether to flip:
-`length` pixels from `start` are resized to `resized`, and the output begins at `offset` among those.
+A crop's `geometry` takes the `sizes` of some images, the sizes of their `outputs`, and a key for each one's
+random numbers.
 """
 
-import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamdata.order.hashing import Ints, Words, uniform
+from streamdata.imaging import settings
+from streamdata.imaging.geometry import CROP_STREAM, Geometry, Sizes
+from streamdata.order.hashing import Words, uniform
 
-Geometry = NDArray[np.int32]
-Sizes = NDArray[np.int32]  # A row of width and height for each image.
-
-FLIP = 8
-# The streams of random numbers that one key gives.
-CROP_STREAM, FLIP_STREAM, AUGMENT_STREAM = range(3)
+Ratio = float | tuple[float, float]  # Of the output to the resized image: one number, or (height, width).
 
 _TRIES = 10
+_LONGEST = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class CenterCrop:
-    """Resizes the short side to `size / ratio`, and keeps the central square. Rounds as torchvision does."""
+    """Resizes the image until it just covers `size / ratio`, and keeps the centre. Rounds as torchvision does.
 
-    ratio: float = 1.0
+        ImageTransform(224, crop=CenterCrop(224 / 256))  # Resize(256), then CenterCrop(224).
+
+    Raises:
+        ValueError: If `ratio`, one number or one for height and width, is not above 0 and at most 1.
+    """
+
+    ratio: Ratio = 1.0
 
     def __post_init__(self) -> None:
-        if not 0 < self.ratio <= 1:
-            raise ValueError(f"A centre crop's ratio is above 0 and at most 1, such as 224 / 256, not {self.ratio}.")
+        settings.set_frozen(self, ratio=_checked(self.ratio))
 
-    def _geometry(self, sizes: Sizes, size: int, keys: Words) -> Geometry:
-        resized = round(size / self.ratio) * sizes.astype(np.int64) // sizes.min(axis=1, keepdims=True)
-        resized = np.minimum(resized, 2**31 - 1)
-        return _rows(0, sizes, resized, np.rint((resized - size) / 2))
+    def geometry(self, sizes: Sizes, outputs: Sizes, keys: Words) -> Geometry:
+        resized = _covering(sizes, _before_cutting(outputs, self.ratio))
+        return Geometry.of(sizes, outputs, resized=resized, offset=_centred(resized, outputs))
+
+
+@dataclass(frozen=True)
+class RandomCrop:
+    """Resizes as `CenterCrop` does, and cuts at a random place.
+
+        ImageTransform(224, crop=RandomCrop(224 / 256))  # Resize(256), then RandomCrop(224).
+
+    Raises:
+        ValueError: If `ratio` is not above 0 and at most 1.
+    """
+
+    ratio: Ratio = 1.0
+
+    def __post_init__(self) -> None:
+        settings.set_frozen(self, ratio=_checked(self.ratio))
+
+    def geometry(self, sizes: Sizes, outputs: Sizes, keys: Words) -> Geometry:
+        resized = _covering(sizes, _before_cutting(outputs, self.ratio))
+        offset = np.floor(uniform(keys, 2, stream=CROP_STREAM) * (resized - outputs + 1))
+        return Geometry.of(sizes, outputs, resized=resized, offset=offset)
+
+
+@dataclass(frozen=True)
+class Squash:
+    """Resizes both sides to `size / ratio`, whatever the image's shape, and keeps the centre.
+
+        ImageTransform(224, crop=Squash(), mean=0.5, std=0.5)  # SigLIP's.
+
+    Raises:
+        ValueError: If `ratio` is not above 0 and at most 1.
+    """
+
+    ratio: Ratio = 1.0
+
+    def __post_init__(self) -> None:
+        settings.set_frozen(self, ratio=_checked(self.ratio))
+
+    def geometry(self, sizes: Sizes, outputs: Sizes, keys: Words) -> Geometry:
+        resized = _before_cutting(outputs, self.ratio)
+        return Geometry.of(sizes, outputs, resized=resized, offset=_centred(resized, outputs))
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Resizes the image until it just fits within `size / ratio`, and centres it on a colour.
+
+        ImageTransform(224, crop=Pad(fill=(124, 116, 104)))
+
+    Args:
+        fill: One level from 0 to 255, or one for each channel. It is augmented and normalised like the image.
+
+    Raises:
+        ValueError: If `fill` is no colour, or `ratio` is not above 0 and at most 1.
+    """
+
+    fill: int | tuple[int, ...] = 0
+    _: KW_ONLY
+    ratio: Ratio = 1.0
+
+    def __post_init__(self) -> None:
+        settings.set_frozen(self, fill=settings.colour("fill", self.fill), ratio=_checked(self.ratio))
+
+    def geometry(self, sizes: Sizes, outputs: Sizes, keys: Words) -> Geometry:
+        shrinking = (sizes / _before_cutting(outputs, self.ratio)).max(axis=1, keepdims=True)
+        resized = np.maximum(np.rint(sizes / shrinking), 1).astype(np.int64)
+        padding = (outputs - resized) // 2
+        offset = np.where(resized < outputs, -padding, _centred(resized, outputs))
+        return Geometry.of(sizes, outputs, resized=resized, offset=offset)
 
 
 @dataclass(frozen=True)
 class RandomResizedCrop:
-    """A box with a uniform share of the area and a log-uniform aspect, drawn by torchvision's rule."""
+    """A box with a uniform share of the area and a log-uniform aspect, drawn by torchvision's rule.
+
+        ImageTransform(224, crop=RandomResizedCrop(scale=(0.9, 1)))  # open_clip's.
+
+    Raises:
+        ValueError: If `scale` or `ratio` is not (least, most), both above 0.
+    """
 
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
 
     def __post_init__(self) -> None:
-        for name in ("scale", "ratio"):
-            bounds = tuple(map(float, getattr(self, name)))
-            if len(bounds) != 2 or not 0 < bounds[0] <= bounds[1] < math.inf:
-                raise ValueError(f"{name} is (least, most), both above 0, not {bounds}.")
-            object.__setattr__(self, name, bounds)
+        scale = settings.positive_interval("scale", self.scale)
+        ratio = settings.positive_interval("ratio", self.ratio)
+        settings.set_frozen(self, scale=scale, ratio=ratio)
 
-    def _geometry(self, sizes: Sizes, size: int, keys: Words) -> Geometry:
+    def geometry(self, sizes: Sizes, outputs: Sizes, keys: Words) -> Geometry:
+        start, box = self.boxes(sizes, keys, areas=sizes.prod(axis=1, dtype=float), aspects=np.ones(len(sizes)))
+        return Geometry.of(box, outputs, start=start)
+
+    def boxes(
+        self, sizes: Sizes, keys: Words, *, areas: NDArray[np.float64], aspects: NDArray[np.float64]
+    ) -> tuple[Sizes, Sizes]:
+        """The corner and the size of each box. `scale` multiplies `areas`, and `ratio` multiplies `aspects`."""
         draws = uniform(keys, 2 * _TRIES + 2, stream=CROP_STREAM)
-        (least, most), (narrowest, widest) = self.scale, self.ratio
-        area = sizes.prod(axis=1, dtype=float)[:, None] * (least + (most - least) * draws[:, :_TRIES])
-        aspect = narrowest * (widest / narrowest) ** draws[:, _TRIES:-2]
+        least, most = self.scale
+        narrowest, widest = self.ratio
+        area = areas[:, None] * (least + (most - least) * draws[:, :_TRIES])
+        aspect = aspects[:, None] * (narrowest * (widest / narrowest) ** draws[:, _TRIES:-2])
         tries = np.rint(np.sqrt(np.stack([area * aspect, area / aspect], axis=2)))
-        fits = ((tries > 0) & (tries <= sizes[:, None])).all(axis=2)
+        fits = np.all((tries > 0) & (tries <= sizes[:, None]), axis=2)
         box = tries[np.arange(len(sizes)), fits.argmax(axis=1)]
         start = np.floor(draws[:, -2:] * (sizes - box + 1))
-        if (failed := ~fits.any(axis=1)).any():  # Then the largest central box of an allowed aspect.
+
+        failed = ~np.any(fits, axis=1)
+        if failed.any():  # Then the largest central box of an allowed aspect.
             whole = sizes[failed]
-            box[failed] = np.clip(np.rint(whole[:, ::-1] * [widest, 1 / narrowest]), 1, whole)
+            limits = np.column_stack([aspects[failed] * widest, 1 / (aspects[failed] * narrowest)])
+            box[failed] = np.clip(np.rint(whole[:, ::-1] * limits), 1, whole)
             start[failed] = (whole - box[failed]) // 2
-        return _rows(start, box, size, 0)
+        return start.astype(np.int64), box.astype(np.int64)
 
 
-def source_boxes(geometry: Geometry, sizes: Sizes, size: int) -> Ints:
-    """The `crop` field: top, left, height and width in the image, its own height and width, and the flip."""
-    start, length, resized, offset = (geometry[:, column:FLIP:4].astype(np.int64) for column in range(4))
-    first = np.rint(offset * length / resized)
-    first = np.minimum(first, length - 1)
-    extent = np.clip(np.rint(size * length / resized), 1, length - first)
-    columns = [(start + first)[:, ::-1], extent[:, ::-1], sizes[:, ::-1], geometry[:, FLIP:]]
-    return np.concatenate(columns, axis=1).astype(np.int64)
+Crop = CenterCrop | RandomCrop | Squash | Pad | RandomResizedCrop
 
 
-def uncropped(size: int, count: int) -> Geometry:
-    return _rows(0, np.full((count, 2), size), size, 0)
+def _checked(ratio: Ratio) -> Ratio:
+    for_height, for_width = settings.several_numbers("ratio", ratio, 2)
+    if not (0 < for_height <= 1 and 0 < for_width <= 1):
+        raise ValueError(f"A crop's ratio is above 0 and at most 1, such as 224 / 256, not {ratio}.")
+    if for_height == for_width:
+        return for_height
+    return for_height, for_width
 
 
-def _rows(start: Any, length: Any, resized: Any, offset: Any) -> Geometry:
-    rows = np.zeros((len(length), 9), np.int32)
-    for column, pairs in enumerate((start, length, resized, offset)):
-        rows[:, column:FLIP:4] = pairs
-    return rows
+def _before_cutting(outputs: Sizes, ratio: Ratio) -> Sizes:
+    width_and_height = np.flip(ratio)
+    return np.minimum(np.rint(outputs / width_and_height), _LONGEST).astype(np.int64)
+
+
+def _covering(sizes: Sizes, targets: Sizes) -> Sizes:
+    """The smallest size of each image's shape that covers its target."""
+    # torchvision resizes to a square's side and rounds down. For other shapes, open_clip and timm round.
+    for_a_square = targets * sizes // sizes.min(axis=1, keepdims=True)
+    for_an_oblong = np.rint(sizes / (sizes / targets).min(axis=1, keepdims=True))
+    is_square = targets[:, :1] == targets[:, 1:]
+    return np.minimum(np.where(is_square, for_a_square, for_an_oblong), _LONGEST).astype(np.int64)
+
+
+def _centred(resized: Sizes, outputs: Sizes) -> Sizes:
+    return np.rint((resized - outputs) / 2).astype(np.int64)

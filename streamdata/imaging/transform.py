@@ -1,5 +1,6 @@
 """`ImageTransform`: a description of preprocessing that the kernel can run."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -8,71 +9,96 @@ import numpy as np
 import torch
 from PIL import Image
 
-from streamdata.errors import whole_number
+from streamdata.errors import warn, whole_number
 from streamdata.formats.images import to_rgb
-from streamdata.imaging import kernel
-from streamdata.imaging.augment import RandAugment
-from streamdata.imaging.crops import CenterCrop, RandomResizedCrop
+from streamdata.imaging import kernel, pipelines, settings
+from streamdata.imaging.augment import Augmentation, RandomErasing
+from streamdata.imaging.crops import CenterCrop, Crop, RandomCrop, RandomResizedCrop
+from streamdata.imaging.formats import ELEMENTS, Format, Layout
 from streamdata.imaging.ramp import ResolutionRamp
 from streamdata.imaging.views import View, ViewJob, render_views
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 LARGEST_SIZE = 16_384
+INTERPOLATIONS = ("bicubic", "bilinear", "lanczos", "random")
 
 
 @dataclass(frozen=True)
 class ImageTransform:
     """Crop and resize, flip, augment, normalise. The defaults are CLIP's.
 
-    A `Loader` runs it without the GIL, straight into the batch. It can also be called on a PIL image.
+    A `Loader` runs it without the GIL, straight into the batch. Called on a PIL image, it returns a tensor
+    of 3×H×W.
+
+        train = ImageTransform(224, crop=RandomResizedCrop(), flip=0.5, augment=[ColorJitter(0.4), Grayscale()])
+        loader = Loader(data, 256, image_transform=train)
 
     Args:
-        size: The side of the square output, or a ramp of it over the epochs.
+        size: The side of a square, (height, width), or a `ResolutionRamp`.
+        crop: `CenterCrop`, `RandomResizedCrop`, `RandomCrop`, `Squash` or `Pad`.
         flip: The chance of a horizontal flip.
+        augment: One of `ColorJitter`, `Grayscale`, `GaussianBlur`, `Solarize`, `RandAugment` and
+            `RandomErasing`, or a list of them, which run in order.
         mean, std: For each channel, on the scale from 0 to 1. Not applied if `dtype` is uint8.
         dtype: float32, float16, bfloat16 or uint8.
-        channels_last: The layout in memory. The shape is 3×S×S either way.
-        interpolation: "bicubic" or "bilinear", both antialiased as in Pillow.
+        channels_last: The layout in memory. The shape is 3×H×W either way.
+        interpolation: "bicubic", "bilinear" or "lanczos", all antialiased as in Pillow. "random" draws one of
+            the first two for each image, as timm does.
+        reducing_gap: If given, a JPEG is decoded at a half, a quarter or an eighth of its size, as long as
+            this many times the pixels that it is resized to remain. That is faster and slightly less exact.
         then: Called on each resulting tensor.
+
+    Raises:
+        TypeError: If `crop` or `augment` is not of streamdata's own classes.
+        ValueError: If a setting is out of its range.
     """
 
-    size: int | ResolutionRamp = 224
+    size: int | tuple[int, int] | ResolutionRamp = 224
     _: KW_ONLY
-    crop: CenterCrop | RandomResizedCrop = CenterCrop()  # noqa: RUF009
+    crop: Crop = CenterCrop()  # noqa: RUF009
     flip: float = 0.0
-    augment: RandAugment | None = None
+    augment: Augmentation | Sequence[Augmentation] | None = None
     mean: Sequence[float] = CLIP_MEAN
     std: Sequence[float] = CLIP_STD
     dtype: torch.dtype = torch.float32
     channels_last: bool = False
     interpolation: str = "bicubic"
+    reducing_gap: float | None = None
     then: Callable[[torch.Tensor], Any] | None = None
 
     def __post_init__(self) -> None:
-        if whole_number("size", _size_in(self, None), 1) > LARGEST_SIZE:
-            raise ValueError(f"size is at most {LARGEST_SIZE:,}, not {self.size}.")
-        if not isinstance(self.crop, CenterCrop | RandomResizedCrop) or not isinstance(
-            self.augment, RandAugment | None
-        ):
-            raise TypeError(
-                "crop and augment take streamdata's own classes. Convert torchvision's with from_torchvision."
-            )
+        if isinstance(self.size, list | tuple):
+            settings.set_frozen(self, size=tuple(self.size))
+        if isinstance(self.augment, list):
+            settings.set_frozen(self, augment=tuple(self.augment))
+        mean = settings.several_numbers("mean", self.mean, 3)
+        std = settings.several_numbers("std", self.std, 3)
+        settings.set_frozen(self, mean=mean, std=std)
+
+        _check_size(self)
+        _check_steps(self)
         if not 0 <= self.flip <= 1:
             raise ValueError(f"flip is a chance from 0 to 1, not {self.flip}.")
-        if self.dtype not in kernel.ELEMENTS:
-            raise ValueError(f"dtype is one of {', '.join(map(str, kernel.ELEMENTS))}, not {self.dtype!r}.")
-        if self.interpolation not in ("bicubic", "bilinear"):
-            raise ValueError(f"interpolation is 'bicubic' or 'bilinear', not {self.interpolation!r}.")
-        for name in ("mean", "std"):
-            values = np.ravel(np.asarray(getattr(self, name), float))
-            if len(values) not in (1, 3) or not np.isfinite(values).all() or (name == "std" and not values.all()):
-                raise ValueError(f"{name} is one finite number or three, and no std is zero: {values.tolist()}.")
-            object.__setattr__(self, name, tuple(np.resize(values, 3).tolist()))
+        if not all(std):
+            raise ValueError(f"No std can be zero: {std}.")
+        if self.dtype not in ELEMENTS:
+            raise ValueError(f"dtype is one of {', '.join(map(str, ELEMENTS))}, not {self.dtype!r}.")
+        if self.interpolation not in INTERPOLATIONS:
+            raise ValueError(f"interpolation is one of {INTERPOLATIONS}, not {self.interpolation!r}.")
+        if self.reducing_gap is not None and not 1 <= self.reducing_gap < math.inf:
+            raise ValueError(f"reducing_gap is None or at least 1, not {self.reducing_gap}.")
+        _warn_if_then_clamps(self)
 
     @classmethod
     def from_torchvision(cls, transform: Any) -> "ImageTransform":
-        """The equivalent of a torchvision `Compose`. Raises `ValueError` with the step that has none."""
+        """Returns the equivalent of a `Compose` from torchvision, open_clip or timm.
+
+            fast = ImageTransform.from_torchvision(open_clip.image_transform(224, is_train=True))
+
+        Raises:
+            ValueError: With the step that has no equivalent.
+        """
         from streamdata.imaging.conversion import settings_of
 
         return cls(**settings_of(transform))
@@ -83,28 +109,87 @@ class ImageTransform:
             raise TypeError(f"An ImageTransform takes a PIL image, not {type(image).__name__}.")
         kernel.warn_if_slow()
         view = view_of(self, None)
-        is_random = self.flip or self.augment or isinstance(self.crop, RandomResizedCrop)
-        key = np.array([torch.randint(2**62, ()).item() if is_random else 0], np.uint64)
+        key = np.zeros(1, np.uint64)
+        if _is_random(self):
+            key[0] = torch.randint(2**62, ()).item()
         memory = torch.empty((1, view.format.image_bytes), dtype=torch.uint8, device="cpu")
         render_views([np.asarray(to_rgb(image))], [ViewJob(view, key, memory.numpy())])
         tensor = view.format.as_images(memory)[0]
-        return self.then(tensor) if self.then else tensor
+        if self.then:
+            return self.then(tensor)
+        return tensor
 
 
 def view_of(transform: ImageTransform, epoch: int | None) -> View:
     """What the kernel runs for a transform in one epoch. Without an epoch, a ramp gives its largest size."""
-    format = kernel.Format(
-        size=int(_size_in(transform, epoch)),
-        bicubic=transform.interpolation == "bicubic",
-        channels_last=transform.channels_last,
+    height, width = _shape_in(transform, epoch)
+    format = Format(
+        height=int(height),
+        width=int(width),
+        layout=Layout.CHANNELS_LAST if transform.channels_last else Layout.PLANES,
         dtype=transform.dtype,
         scale=tuple(1 / (255 * std) for std in transform.std),
         bias=tuple(-mean / std for mean, std in zip(transform.mean, transform.std)),
     )
-    return View(format, transform.crop, transform.flip, transform.augment)
+    steps = _augmentations(transform)
+    return View(format, transform.crop, transform.flip, steps, transform.interpolation, transform.reducing_gap)
 
 
-def _size_in(transform: ImageTransform, epoch: int | None) -> int:
-    if isinstance(transform.size, ResolutionRamp):
-        return transform.size.max_res if epoch is None else transform.size(epoch)
-    return transform.size
+def _shape_in(transform: ImageTransform, epoch: int | None) -> tuple[int, int]:
+    size = transform.size
+    if isinstance(size, ResolutionRamp):
+        size = size.max_res if epoch is None else size(epoch)
+    if isinstance(size, tuple):
+        return size
+    return size, size
+
+
+def _augmentations(transform: ImageTransform) -> tuple[Augmentation, ...]:
+    if transform.augment is None:
+        return ()
+    if isinstance(transform.augment, Sequence):
+        return tuple(transform.augment)
+    return (transform.augment,)
+
+
+def _is_random(transform: ImageTransform) -> bool:
+    has_random_crop = isinstance(transform.crop, RandomResizedCrop | RandomCrop)
+    return bool(has_random_crop or transform.flip or transform.augment or transform.interpolation == "random")
+
+
+def _check_size(transform: ImageTransform) -> None:
+    shape = _shape_in(transform, None)
+    if len(shape) != 2:
+        raise ValueError(f"size is one number or (height, width), not {transform.size}.")
+    for side in shape:
+        if whole_number("size", side, 1) > LARGEST_SIZE:
+            raise ValueError(f"size is at most {LARGEST_SIZE:,}, not {transform.size}.")
+
+
+def _check_steps(transform: ImageTransform) -> None:
+    steps = _augmentations(transform)
+    if not isinstance(transform.crop, Crop) or not all(isinstance(step, Augmentation) for step in steps):
+        raise TypeError("crop and augment take streamdata's own classes. Convert torchvision's with from_torchvision.")
+    has_erased = False
+    for step in steps:
+        if isinstance(step, RandomErasing):
+            has_erased = True
+            if transform.dtype == torch.uint8 and not _are_levels(step.value):
+                raise ValueError(f"With dtype uint8, RandomErasing's value is a level from 0 to 255, not {step.value}.")
+        elif has_erased:
+            name = type(step).__name__
+            raise ValueError(f"RandomErasing works on the normalised image, so in augment it must come after {name}.")
+
+
+def _are_levels(value: Any) -> bool:
+    return value != "random" and all(0 <= level <= 255 for level in value)
+
+
+def _warn_if_then_clamps(transform: ImageTransform) -> None:
+    is_normalised = transform.dtype != torch.uint8 and (any(transform.mean) or set(transform.std) != {1})
+    name = pipelines.first_clamping_step(transform.then)
+    if is_normalised and name:
+        warn(
+            f"then= is given normalised pixels, and {name} clamps them to the range from 0 to 1, which ruins the "
+            "image. Put colour changes in augment=, where they run before normalising, and much faster."
+        )

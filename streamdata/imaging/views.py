@@ -4,35 +4,60 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
 from streamdata.errors import SampleError, detached
-from streamdata.formats.images import MOST_PIXELS, Pixels, StoredImage, decode_image
-from streamdata.imaging import crops, kernel
-from streamdata.imaging.augment import RandAugment
-from streamdata.imaging.kernel import Format
+from streamdata.formats.images import Pixels, StoredImage, decode_image, most_pixels_unchecked
+from streamdata.imaging import kernel
+from streamdata.imaging.augment import Augmentation, RandomErasing
+from streamdata.imaging.crops import Crop, Pad
+from streamdata.imaging.formats import Format
+from streamdata.imaging.geometry import AUGMENT_STREAM, FLIP_STREAM, Geometry, Interpolation, Sizes
+from streamdata.imaging.operations import ROW_LENGTH, Operations
 from streamdata.order.hashing import Ints, Words, uniform
+
+_MOST_DECODED_BYTES = 2 << 20  # Of what Pillow has decoded and the kernel has not yet resized.
 
 
 @dataclass(frozen=True)
 class View:
-    """An `ImageTransform` in one epoch, as far as the kernel and RandAugment take it."""
+    """An `ImageTransform` at one size, as far as the kernel takes it."""
 
     format: Format
-    crop: crops.CenterCrop | crops.RandomResizedCrop
+    crop: Crop
     flip: float
-    augment: RandAugment | None
-
-    def geometry(self, sizes: crops.Sizes, keys: Words) -> crops.Geometry:
-        geometry = self.crop._geometry(sizes, self.format.size, keys)
-        if self.flip:
-            geometry[:, crops.FLIP] = uniform(keys, 1, stream=crops.FLIP_STREAM)[:, 0] < self.flip
-        return geometry
+    augment: tuple[Augmentation, ...]
+    interpolation: str
+    reducing_gap: float | None
 
     @property
     def can_normalize_on_device(self) -> bool:
         """Whether `format.normalise` of this view's uint8 levels gives all that the kernel would."""
-        return True
+        return not any(isinstance(step, RandomErasing) for step in self.augment)
+
+    def geometry(self, sizes: Sizes, keys: Words) -> Geometry:
+        outputs = np.full_like(sizes, (self.format.width, self.format.height))
+        geometry = self.crop.geometry(sizes, outputs, keys)
+        if self.flip:
+            geometry.flip[:, 0] = uniform(keys, 1, stream=FLIP_STREAM)[:, 0] < self.flip
+        if self.interpolation == "random":
+            is_bilinear = uniform(keys, 2, stream=FLIP_STREAM)[:, 1] < 0.5
+            geometry.interpolation[is_bilinear] = Interpolation.BILINEAR
+        else:
+            geometry.interpolation[:] = Interpolation[self.interpolation.upper()]
+        return geometry
+
+    def operations(self, outputs: Sizes, keys: Words) -> Operations:
+        steps = [np.zeros((len(keys), 0, ROW_LENGTH))]
+        for number, augmentation in enumerate(self.augment):
+            draws = uniform(keys, augmentation.draw_count, stream=AUGMENT_STREAM + number)
+            steps.append(augmentation.operations(outputs, draws))
+        return np.concatenate(steps, axis=1)
+
+    @property
+    def fill(self) -> tuple[int, ...]:
+        if isinstance(self.crop, Pad):
+            return tuple(np.resize(self.crop.fill, 3).tolist())
+        return (0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -44,8 +69,7 @@ class ViewJob:
     out: Pixels  # Rows of `view.format.image_bytes` bytes.
     boxes: Ints | None = None  # Filled with the `crop` field, if given.
 
-    def only(self, row: int) -> "ViewJob":
-        rows = slice(row, row + 1)
+    def part(self, rows: slice) -> "ViewJob":
         boxes = None if self.boxes is None else self.boxes[rows]
         return ViewJob(self.view, self.keys[rows], self.out[rows], boxes)
 
@@ -54,50 +78,55 @@ def render_views(
     images: Sequence[StoredImage | None], jobs: Sequence[ViewJob], *, exif_orientation: bool = False
 ) -> dict[int, SampleError]:
     """Fills each job's rows, except where an image is None. Returns the rows that were bad."""
-    direct: list[StoredImage] = [
-        b"" if image is None or (exif_orientation and not isinstance(image, np.ndarray)) else image for image in images
-    ]
-    done = _render(direct, jobs)
+    done = _render(images, jobs, exif_orientation)
+
+    # What the kernel has refused, Pillow decodes, or says why not. A few are kept for each call of the kernel.
     failures = {}
+    decoded: dict[int, Pixels] = {}
     for row, image in enumerate(images):
-        if image is not None and not done[row]:  # Not an ordinary JPEG: Pillow decodes it, or says why not.
-            try:
-                pixels = np.asarray(decode_image(image, exif_orientation=exif_orientation))
-            except SampleError as error:
-                failures[row] = detached(error)
-                continue
-            if not _render([pixels], [job.only(row) for job in jobs])[0]:
-                raise MemoryError(f"No memory to resize an image of {pixels.shape[1]}×{pixels.shape[0]} pixels.")
+        if image is None or done[row]:
+            continue
+        try:
+            decoded[row] = np.asarray(decode_image(image, exif_orientation=exif_orientation))
+        except SampleError as error:
+            failures[row] = detached(error)
+        if sum(pixels.nbytes for pixels in decoded.values()) > _MOST_DECODED_BYTES:
+            _render_decoded(decoded, jobs)
+            decoded.clear()
+    if decoded:
+        _render_decoded(decoded, jobs)
     return failures
 
 
-def _render(images: list[StoredImage], jobs: Sequence[ViewJob]) -> Sequence[int]:
-    sizes = kernel.measure(images)
-    areas = sizes.prod(axis=1, dtype=np.int64)
-    for row in np.flatnonzero((areas == 0) | (areas > MOST_PIXELS)).tolist():
-        if not (areas[row] and isinstance(images[row], np.ndarray)):
-            images[row], sizes[row] = b"", 1
+def _render_decoded(decoded: dict[int, Pixels], jobs: Sequence[ViewJob]) -> None:
+    first, end = min(decoded), max(decoded) + 1
+    images = [decoded.get(row) for row in range(first, end)]
+    done = _render(images, [job.part(slice(first, end)) for job in jobs], exif_orientation=False)
+    for row, pixels in decoded.items():
+        if not done[row - first]:
+            raise MemoryError(f"No memory to resize an image of {pixels.shape[1]}×{pixels.shape[0]} pixels.")
+
+
+def _render(images: Sequence[StoredImage | None], jobs: Sequence[ViewJob], exif_orientation: bool) -> Sequence[int]:
+    offered: list[StoredImage] = [b"" if image is None else image for image in images]
+    sizes, orientations = kernel.measure(offered, exif_orientation=exif_orientation)
+    areas = sizes.prod(axis=1)
+    is_taken = areas > 0
+    for row in np.flatnonzero(areas > most_pixels_unchecked()).tolist():
+        is_taken[row] = isinstance(offered[row], np.ndarray)
+    if not is_taken.any():
+        return [False] * len(images)
+    for row in np.flatnonzero(~is_taken).tolist():
+        offered[row] = b""
+        sizes[row] = 1
 
     targets = []
     for job in jobs:
-        view, keys, out = job.view, job.keys, job.out
-        format = view.format
-        if view.augment:  # It works on bytes, between the crop and normalisation.
-            format = Format(format.size, format.bicubic)
-            out = np.empty((len(images), format.image_bytes), np.uint8)
-        geometry = view.geometry(sizes, keys)
+        view = job.view
+        geometry = view.geometry(sizes, job.keys)
         if job.boxes is not None:
-            job.boxes[:] = crops.source_boxes(geometry, sizes, format.size)
-        targets.append((format, geometry, out))
-    done = kernel.render(images, targets)
-
-    for job, (_, _, cropped) in zip(jobs, targets):
-        view, keys, out = job.view, job.keys, job.out
-        if view.augment:
-            size, draws = view.format.size, uniform(keys, view.augment.depth, stream=crops.AUGMENT_STREAM)
-            augmented: list[StoredImage] = [
-                np.asarray(view.augment._apply(Image.fromarray(pixels.reshape(size, size, 3)), own)) if made else b""
-                for pixels, own, made in zip(cropped, draws.tolist(), done)
-            ]
-            kernel.render(augmented, [(view.format, crops.uncropped(size, len(images)), out)])
-    return done
+            job.boxes[is_taken] = geometry.source_boxes(sizes)[is_taken]
+        rows = geometry.for_kernel(sizes, orientations)
+        operations = view.operations(geometry.size, job.keys)
+        targets.append(kernel.Target(view.format, rows, operations, job.out, view.fill, view.reducing_gap))
+    return kernel.render(offered, targets)

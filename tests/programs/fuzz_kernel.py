@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL._imaging
+import PIL._webp
 from PIL import Image
 
 NATIVE = Path(__file__).parents[2] / "streamdata/imaging/native"
@@ -27,6 +28,7 @@ def build_and_rerun():
     with tempfile.TemporaryDirectory() as folder:
         flags = [
             "-O1",
+            "-fsanitize=float-cast-overflow",
             "-g",
             "-ffp-contract=off",
             "-fsanitize=address,undefined",
@@ -53,10 +55,15 @@ def random_image(rng):
     if rng.random() < 0.4:
         return pixels
     image, file = Image.fromarray(pixels).convert(rng.choice(["RGB", "RGB", "L", "CMYK"])), io.BytesIO()
-    image.save(file, "JPEG", quality=30, subsampling=rng.randrange(3), progressive=rng.random() < 0.3)
+    exif = Image.Exif()
+    exif[0x0112] = rng.randrange(10)
+    if rng.random() < 0.1 and width * height < 10_000:
+        image.save(file, "WEBP", method=0, lossless=rng.random() < 0.3)
+    else:
+        image.save(file, "JPEG", quality=30, subsampling=rng.randrange(3), progressive=rng.random() < 0.3, exif=exif)
     data = bytearray(file.getvalue())
     for _ in range(rng.choice([0, 0, 1, 5])):
-        data[rng.randrange(min(len(data), rng.choice([200, 700, len(data)])))] = rng.choice(
+        data[rng.randrange(min(len(data), rng.choice([60, 200, 700, len(data)])))] = rng.choice(
             [0, 255, rng.randrange(256)]
         )
     return np.frombuffer(data[: rng.choice([len(data)] * 5 + [rng.randrange(len(data))])], np.uint8).copy()
@@ -65,28 +72,50 @@ def random_image(rng):
 def random_axis(rng, side, size):
     start = rng.choice([0, rng.randrange(side)])
     length = rng.choice([side - start, rng.randrange(1, side - start + 1)]) + (rng.random() < 0.02)  # Or just outside.
-    resized = max(size, rng.choice([size, length, rng.randrange(3 * size), rng.randrange(2**31)]))
-    return [start, length, resized, rng.choice([0, resized - size, rng.randrange(resized - size + 1)])]
+    resized = max(1, rng.choice([size, size, length, rng.randrange(3 * size), rng.randrange(2**31)]))
+    offset = rng.choice(
+        [0, max(0, resized - size), rng.randrange(1 - size, resized - size + 1), min(resized - 1, size)]
+    )
+    return [start, length, resized, offset, size, rng.randrange(2)]
+
+
+def random_operation(rng):
+    def argument():
+        return rng.choice([0, 0, 1, rng.uniform(-2, 2), rng.randrange(-9, 300), rng.uniform(-(2**24), 2**24)])
+
+    return [rng.randrange(15), *(argument() for _ in range(10))]
+
+
+def random_view(rng, sides):
+    layout, element = rng.randrange(3), rng.randrange(4)
+    patch = rng.choice([1, 3, 8, 14, 16])
+    if layout == 2:
+        width, height = (patch * rng.randrange(1, 5) for _ in range(2))
+        pixels = width * height + patch * patch * rng.randrange(3)
+    else:
+        width, height = (rng.choice([1, 3, 8, 32, rng.randrange(1, 70)]) for _ in range(2))
+        pixels = width * height
+    axes = [*random_axis(rng, sides[0], width), *random_axis(rng, sides[1], height)]
+    geometry = np.array([*axes, rng.random() < 0.3, rng.randrange(3)], np.int32)
+    operations = np.array([random_operation(rng) for _ in range(rng.choice([0, 0, 1, 4]))], float)
+    out = np.zeros(3 * pixels * [1, 2, 2, 4][element], np.uint8)
+    gap = rng.choice([0, 1, 2.5])
+    return (geometry, operations, out, (1, 2, 3), gap, layout, patch, element, (0.02,) * 3, (-1.8,) * 3)
 
 
 def fuzz(kernel, seed, rounds):
     assert kernel.bind_libjpeg(os.fsencode(PIL._imaging.__file__))
+    assert kernel.bind_libwebp(os.fsencode(PIL._webp.__file__))
     rng, rendered = random.Random(seed), 0
     for _ in range(rounds):
-        image, views = random_image(rng), []
-        sides = [min(max(1, side), 2000) for side in np.frombuffer(kernel.measure([image]), np.int32).tolist()]
-        for _ in range(rng.randrange(1, 3)):
-            shape, element = [rng.choice([1, 3, 8, 32, rng.randrange(1, 70)]) for _ in range(2)], rng.randrange(4)
-            geometry = np.array(
-                [*random_axis(rng, sides[0], shape[0]), *random_axis(rng, sides[1], shape[1]), rng.randrange(2)],
-                np.int32,
-            )
-            out = np.zeros(3 * shape[0] * shape[1] * [1, 2, 2, 4][element], np.uint8)
-            views.append((geometry, out, shape, rng.randrange(2), rng.randrange(2), element, (0.02,) * 3, (-1.8,) * 3))
+        image = random_image(rng)
+        header = np.frombuffer(kernel.measure([image], True), np.int32).tolist()
+        sides = [min(max(1, side), 2000) for side in header[:2]]
+        views = [random_view(rng, sides) for _ in range(rng.randrange(1, 3))]
         [done] = kernel.render([image], views)
-        fast = [view[1].tobytes() for view in views]
+        fast = [view[2].tobytes() for view in views]
         assert kernel.render([image], views, True) == bytes([done])
-        assert fast == [view[1].tobytes() for view in views]
+        assert fast == [view[2].tobytes() for view in views]
         rendered += done
     print(rendered, "rendered", rounds - rendered, "refused")
 

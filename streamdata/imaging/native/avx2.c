@@ -92,68 +92,99 @@ INLINE __m128i narrow_to_16_bits(__m256i values) {
     return _mm_packus_epi32(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));
 }
 
-/* Writes 8 elements past the cache: a batch is far larger than it, and is read much later. */
-INLINE void stream(Element element, __m256i levels, __m256 scale, __m256 bias, uint8_t *out) {
+INLINE void write_16_bytes(bool streams, __m128i bytes, uint8_t *out) {
+    if (streams)
+        _mm_stream_si128((__m128i *)out, bytes);
+    else
+        _mm_storeu_si128((__m128i *)out, bytes);
+}
+
+/* Writes 8 elements. If it `streams`, that is past the cache: a batch is far larger, and is read much later. */
+INLINE void write_8(Element element, bool streams, __m256i levels, __m256 scale, __m256 bias, uint8_t *out) {
     __m256 values = _mm256_add_ps(_mm256_mul_ps(_mm256_cvtepi32_ps(levels), scale), bias);
-    if (element == FLOAT32) {
+    if (element == FLOAT32 && streams) {
         _mm256_stream_ps((float *)out, values);
+    } else if (element == FLOAT32) {
+        _mm256_storeu_ps((float *)out, values);
     } else if (element == FLOAT16) {
-        _mm_stream_si128((__m128i *)out, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+        write_16_bytes(streams, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), out);
     } else if (element == BFLOAT16) {
         __m256i bits = _mm256_castps_si256(values);
         __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
         bits = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF)));
-        _mm_stream_si128((__m128i *)out, narrow_to_16_bits(_mm256_srli_epi32(bits, 16)));
+        write_16_bytes(streams, narrow_to_16_bits(_mm256_srli_epi32(bits, 16)), out);
     } else {
         _mm_storel_epi64((__m128i *)out, _mm_packus_epi16(narrow_to_16_bits(levels), _mm_setzero_si128()));
     }
 }
 
-INLINE void store_as(Element element, const Format *format, const uint8_t *row, size_t y, uint8_t *image) {
-    size_t size = format->width, width = element_size(element);
-    __m256 scale[3], bias[3];
-    if (format->channels_last) {
-        for (int i = 0; i < 3; i++) { /* 8 elements on, the channels have turned by two. */
-            int a = 2 * i % 3, b = (a + 1) % 3, c = (a + 2) % 3;
-            const float *s = format->scale, *t = format->bias;
-            scale[i] = _mm256_setr_ps(s[a], s[b], s[c], s[a], s[b], s[c], s[a], s[b]);
-            bias[i] = _mm256_setr_ps(t[a], t[b], t[c], t[a], t[b], t[c], t[a], t[b]);
-        }
-        for (size_t at = 0; at < 3 * size; at += 24) {
-            for (int i = 0; i < 3; i++) {
-                __m256i levels = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(row + at + 8 * i)));
-                stream(element, levels, scale[i], bias[i], image + (3 * y * size + at + 8 * i) * width);
-            }
-        }
-        return;
-    }
+/* Only aligned vectors can be written past the cache. */
+INLINE bool can_stream(Element element, size_t count, const uint8_t *out, size_t stride) {
+    size_t vector = 8 * element_size(element);
+    return count % 8 == 0 && (uintptr_t)out % vector == 0 && stride % vector == 0;
+}
+
+/* Here and below, the last 8 pixels overlap those before them if `count` is no multiple of 8. */
+INLINE void planes_as(Element element, const Format *format, const uint8_t *row, size_t count, uint8_t *out,
+                      size_t stride) {
     const __m256i every_third = IN_BOTH_LANES(0, ZERO, ZERO, ZERO, 3, ZERO, ZERO, ZERO, 6, ZERO, ZERO, ZERO, 9, ZERO, ZERO, ZERO);
+    bool streams = can_stream(element, count, out, stride);
     for (int c = 0; c < 3; c++) {
-        scale[c] = _mm256_set1_ps(format->scale[c]), bias[c] = _mm256_set1_ps(format->bias[c]);
-        for (size_t x = 0; x < size; x += 8) {
+        __m256 scale = _mm256_set1_ps(format->scale[c]), bias = _mm256_set1_ps(format->bias[c]);
+        for (size_t next = 0; next < count; next += 8) {
+            size_t x = MIN(next, count - 8);
             __m256i levels = _mm256_shuffle_epi8(load_lanes(row + 3 * x + c, row + 3 * x + c + 12), every_third);
-            stream(element, levels, scale[c], bias[c], image + ((c * format->height + y) * size + x) * width);
+            write_8(element, streams, levels, scale, bias, out + c * stride + x * element_size(element));
         }
     }
 }
 
-static AVX2 void store(const Format *format, const uint8_t *row, int y, uint8_t *image) {
-    bool aligned = format->width % 8 == 0 && (uintptr_t)image % 32 == 0;
-    if (!aligned || (format->element == UINT8 && format->channels_last)) {
-        portable_passes.store(format, row, y, image);
+INLINE void runs_as(Element element, const Format *format, const uint8_t *row, size_t count, size_t runs,
+                    uint8_t *out, size_t stride) {
+    bool streams = can_stream(element, count, out, stride);
+    __m256 scale[3], bias[3];
+    for (int i = 0; i < 3; i++)
+        scale[i] = _mm256_loadu_ps(format->scale + 8 * i), bias[i] = _mm256_loadu_ps(format->bias + 8 * i);
+    for (size_t run = 0; run < runs; run++) {
+        for (size_t next = 0; next < count; next += 8) {
+            for (int i = 0; i < 3; i++) {
+                size_t at = 3 * MIN(next, count - 8) + 8 * i;
+                __m256i levels = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(row + 3 * count * run + at)));
+                write_8(element, streams, levels, scale[i], bias[i], out + run * stride + at * element_size(element));
+            }
+        }
+    }
+}
+
+static AVX2 void store_planes(const Format *format, const uint8_t *row, size_t count, uint8_t *out, size_t stride) {
+    if (count < 8) {
+        portable_passes.store_planes(format, row, count, out, stride);
         return;
     }
     switch (format->element) {
-    case UINT8: store_as(UINT8, format, row, y, image); break;
-    case FLOAT16: store_as(FLOAT16, format, row, y, image); break;
-    case BFLOAT16: store_as(BFLOAT16, format, row, y, image); break;
-    case FLOAT32: store_as(FLOAT32, format, row, y, image); break;
+    case UINT8: planes_as(UINT8, format, row, count, out, stride); break;
+    case FLOAT16: planes_as(FLOAT16, format, row, count, out, stride); break;
+    case BFLOAT16: planes_as(BFLOAT16, format, row, count, out, stride); break;
+    case FLOAT32: planes_as(FLOAT32, format, row, count, out, stride); break;
     }
-    if (y == format->height - 1) _mm_sfence();
 }
 
+static AVX2 void store_runs(const Format *format, const uint8_t *row, size_t count, size_t runs, uint8_t *out,
+                            size_t stride) {
+    if (count < 8 || format->element == UINT8)
+        portable_passes.store_runs(format, row, count, runs, out, stride);
+    else if (format->element == FLOAT16)
+        runs_as(FLOAT16, format, row, count, runs, out, stride);
+    else if (format->element == BFLOAT16)
+        runs_as(BFLOAT16, format, row, count, runs, out, stride);
+    else
+        runs_as(FLOAT32, format, row, count, runs, out, stride);
+}
+
+static AVX2 void finish(void) { _mm_sfence(); }
+
 const Passes *best_passes(void) {
-    static const Passes avx2_passes = {"AVX2", across, down, store};
+    static const Passes avx2_passes = {"AVX2", across, down, store_planes, store_runs, finish, &avx2_painter};
     return __builtin_cpu_supports("avx2") ? &avx2_passes : &portable_passes; /* F16C is older than AVX2. */
 }
 #else

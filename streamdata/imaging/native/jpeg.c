@@ -9,7 +9,7 @@
 
 #include "kernel.h"
 
-enum { GREY = 1, RGB = 2, YCBCR = 3 };
+enum { GREYSCALE = 1, RGB = 2, YCBCR = 3 };
 
 /* Smooth chroma upsampling looks at neighbours, which the edge of a partial decode lacks. */
 enum { MARGIN = 8 };
@@ -31,6 +31,7 @@ struct Decoder {
     void *source;
     unsigned width, height;
     int components, stored_colours, output_colours;
+    unsigned scale_numerator, scale_denominator;
     void *others[120];
 };
 
@@ -41,6 +42,7 @@ static struct {
     void (*CreateDecompress)(Decoder *, int, size_t);
     void (*mem_src)(Decoder *, const uint8_t *, unsigned long);
     int (*read_header)(Decoder *, int);
+    int (*has_multiple_scans)(Decoder *);
     int (*start_decompress)(Decoder *);
     void (*crop_scanline)(Decoder *, unsigned *, unsigned *);
     unsigned (*skip_scanlines)(Decoder *, unsigned);
@@ -78,7 +80,7 @@ bool jpeg_bind(const char *library) {
     void *handle = dlopen(library, RTLD_LAZY);           /* Lookups also search what it links to. */
     if (!(handle && BIND(std_error) && BIND(CreateDecompress) && BIND(mem_src) && BIND(read_header) &&
           BIND(start_decompress) && BIND(crop_scanline) && BIND(skip_scanlines) && BIND(read_scanlines) &&
-          BIND(destroy_decompress)))
+          BIND(has_multiple_scans) && BIND(destroy_decompress)))
         return false;
     for (int i = 0; i < 2; i++) {
         libjpeg.version = abis[i][0];
@@ -93,6 +95,7 @@ typedef struct {
     const uint8_t *data;
     size_t length;
     Box box;
+    int reduction;
     Scratch *scratch;
     Pixels *pixels;
 } Job;
@@ -100,7 +103,7 @@ typedef struct {
 static bool read_header(Decoder *decoder, const Job *job) {
     libjpeg.mem_src(decoder, job->data, job->length);
     libjpeg.read_header(decoder, true);
-    return decoder->stored_colours == YCBCR || decoder->stored_colours == GREY || decoder->stored_colours == RGB;
+    return decoder->stored_colours == YCBCR || decoder->stored_colours == GREYSCALE || decoder->stored_colours == RGB;
 }
 
 static bool measure(Decoder *decoder, void *argument) {
@@ -110,10 +113,10 @@ static bool measure(Decoder *decoder, void *argument) {
     return true;
 }
 
-bool jpeg_measure(const uint8_t *data, size_t length, int32_t size[2]) {
+bool jpeg_measure(const uint8_t *data, size_t length, Header *header) {
     Job job = {.data = data, .length = length};
     if (!with_decoder(measure, &job)) return false;
-    size[0] = job.box.right, size[1] = job.box.bottom;
+    header->width = job.box.right, header->height = job.box.bottom;
     return true;
 }
 
@@ -121,14 +124,20 @@ static bool decode(Decoder *decoder, void *argument) {
     Job *job = argument;
     Box box = job->box;
     if (!read_header(decoder, job)) return false;
-    if ((unsigned)box.right > decoder->width || (unsigned)box.bottom > decoder->height) return false;
+    unsigned full_width = (decoder->width + job->reduction - 1) / job->reduction;
+    unsigned full_height = (decoder->height + job->reduction - 1) / job->reduction;
+    if ((unsigned)box.right > full_width || (unsigned)box.bottom > full_height) return false;
     /* A file that does not end as JPEGs do is read to its last row, to see whether it is cut off. */
-    if (job->data[job->length - 2] != 0xFF || job->data[job->length - 1] != 0xD9) box.bottom = decoder->height;
+    if (job->data[job->length - 2] != 0xFF || job->data[job->length - 1] != 0xD9) box.bottom = full_height;
+    /* Where a progressive file lacks its last scans, libjpeg smooths each block by its neighbours, and takes
+     * the edge of a crop for the edge of the image. All of such a file is read before the first row anyway. */
+    if (libjpeg.has_multiple_scans(decoder)) box = (Box){0, 0, full_width, box.bottom};
 
     decoder->output_colours = RGB;
+    decoder->scale_numerator = 1, decoder->scale_denominator = job->reduction;
     libjpeg.start_decompress(decoder);
     unsigned left = box.left > MARGIN ? box.left - MARGIN : 0, right = box.right + MARGIN;
-    unsigned width = (right < decoder->width ? right : decoder->width) - left;
+    unsigned width = MIN(right, full_width) - left;
     libjpeg.crop_scanline(decoder, &left, &width); /* Widens the two to the edges of blocks. */
     box.left = left, box.right = left + width;
 
@@ -142,11 +151,11 @@ static bool decode(Decoder *decoder, void *argument) {
         uint8_t *row = data + y * stride;
         if (!libjpeg.read_scanlines(decoder, &row, 1)) return false;
     }
-    *job->pixels = (Pixels){data, stride, readable, box};
+    *job->pixels = (Pixels){data, stride, readable, box, job->reduction};
     return true;
 }
 
-bool jpeg_decode(const uint8_t *data, size_t length, Box wanted, Scratch *scratch, Pixels *pixels) {
-    Job job = {data, length, wanted, scratch, pixels};
+bool jpeg_decode(const uint8_t *data, size_t length, Box wanted, int reduction, Scratch *scratch, Pixels *pixels) {
+    Job job = {data, length, wanted, reduction, scratch, pixels};
     return with_decoder(decode, &job);
 }

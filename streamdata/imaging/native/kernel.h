@@ -1,10 +1,21 @@
-/* The image kernel: decode part of a JPEG, resample it as Pillow does, normalise it into a batch.
- * Nothing here touches Python, so all of it runs with the GIL released. */
+/* The image kernel: decode part of an image, resample it as Pillow does, augment it, and normalise it
+ * into a batch. Only module.c touches Python, so all the rest runs with the GIL released.
+ *
+ *     render.c       the way of one image through the others
+ *     jpeg.c, webp.c, exif.c    files to pixels
+ *     resample.c     pixels to rows of the size that is wanted
+ *     operations.c   colour, blur and warps, on a canvas
+ *     output.c       rows to their place in a batch
+ *     portable.c, avx2.c    the inner loops of resample.c and output.c
+ */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 typedef struct {
     int32_t left, top, right, bottom;
@@ -15,32 +26,61 @@ typedef struct {
     const uint8_t *data;
     size_t stride, readable; /* Bytes from one row to the next, and in all. */
     Box box;
+    int reduction; /* The image was decoded at 1 / this of its size, and `box` is in those pixels. */
 } Pixels;
 
-/* Along one axis: `length` pixels from `start` are resized to `resized`, and the output begins at
- * `offset` among those. */
+/* Along one axis: `length` pixels from `start` are resized to `resized`. The output is the `size` pixels
+ * from `offset` among those, padded where they lie outside, and reversed if `flip`. */
 typedef struct {
-    int32_t start, length, resized, offset;
+    int32_t start, length, resized, offset, size, flip;
 } Axis;
 
-/* One row of the array that `crops.py` makes. */
+typedef enum { BILINEAR, BICUBIC, LANCZOS, NEAREST } Interpolation;
+
+/* One row of the array that `geometry.py` makes. The axes are those of the stored image. */
 typedef struct {
     Axis x, y;
-    int32_t flip;
+    int32_t transposed, interpolation;
 } Geometry;
 
-typedef enum { UINT8, FLOAT16, BFLOAT16, FLOAT32 } Element;
+/* `operations.py` says what the arguments of each are. */
+typedef enum {
+    NOTHING, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREY, SOLARIZE, SOLARIZE_ADD, POSTERIZE, AUTOCONTRAST,
+    EQUALIZE, SHARPNESS, BLUR, WARP, ERASE, KINDS
+} Kind;
 
-/* What is made of an image: elements of `level * scale + bias`. */
+enum { ARGUMENTS = 10, LARGEST_ARGUMENT = 1 << 24, LARGEST_BLUR_RADIUS = 127 };
+
 typedef struct {
-    int width, height, bicubic, channels_last;
+    double kind, arguments[ARGUMENTS];
+} Operation;
+
+typedef enum { UINT8, FLOAT16, BFLOAT16, FLOAT32 } Element;
+typedef enum { PLANES, CHANNELS_LAST, PATCHES } Layout;
+
+/* How an image lies in a batch: in `bytes` bytes, as elements of `level * scale + bias`. */
+typedef struct {
+    size_t bytes;
+    Layout layout;
+    int patch_size;
     Element element;
-    float scale[3], bias[3];
+    float scale[24], bias[24]; /* The three channels over and over, as a vector of RGB elements needs them. */
 } Format;
 
 static inline size_t element_size(Element element) {
     return element == UINT8 ? 1 : element == FLOAT32 ? 4 : 2;
 }
+
+/* What is to be made of each of some images. */
+typedef struct {
+    const Geometry *geometries;
+    const Operation *operations; /* `operation_count` for each image. */
+    size_t operation_count;
+    uint8_t fill[3];
+    double reducing_gap; /* Zero for none. */
+    Format format;
+    uint8_t *out;
+} View;
 
 /* Output i is the sum of weights[i * taps + k] * input[first[i] + k], shifted right by `shift`.
  * `taps` is even, so a row of weights may end in zeros that lie past the input. */
@@ -56,11 +96,37 @@ typedef struct {
     size_t capacity;
 } Scratch;
 
+typedef struct {
+    Scratch decoded, resampled, canvas;
+} Workspace;
+
+/* An image that is being augmented: its red, green and blue planes, one after the other. In planes, every
+ * operation is a plain loop that the compiler vectorises. */
+typedef struct {
+    size_t width, height;
+    uint8_t *planes;
+    uint8_t *spare; /* As large. An operation that cannot work in place writes here, and swaps the two. */
+    void *line;     /* Room for `line_bytes`. */
+} Canvas;
+
 /* So that they need no special case for edges, the passes may read one row and SLACK bytes past their
- * input, and write SLACK bytes past a row that they make. */
+ * input, and write SLACK bytes past a row that they make. Nothing is written past a row of a batch. */
 enum { SLACK = 64 };
 
-/* The three passes, in portable C or in vector instructions. All give the same bits. */
+static inline size_t line_bytes(size_t width) { return 4 * (width + LARGEST_BLUR_RADIUS) + SLACK; }
+
+/* What is done on a canvas. operations.c compiles the same code for each set of instructions. */
+typedef struct {
+    /* Puts `count` RGB pixels at column x of row y. */
+    void (*put_row)(const Canvas *, const uint8_t *row, size_t count, size_t x, size_t y);
+    void (*get_row)(const Canvas *, size_t y, uint8_t *row);
+    void (*transpose)(Canvas *);
+    void (*apply)(Canvas *, const Operation *);
+} Painter;
+
+extern const Painter portable_painter, avx2_painter;
+
+/* The inner loops, in portable C or in vector instructions. All give the same bits. */
 typedef struct {
     const char *name;
     /* Filters 4 rows along their length. */
@@ -68,19 +134,68 @@ typedef struct {
     /* Blends `count` rows of `bytes` bytes into one. */
     void (*down)(const int16_t *weights, int count, int shift, const uint8_t *rows, size_t stride,
                  size_t bytes, uint8_t *out);
-    /* Normalises a row of RGB bytes into row `y` of an output image. */
-    void (*store)(const Format *, const uint8_t *row, int y, uint8_t *image);
+    /* Normalises `count` RGB pixels into three planes that lie `stride` bytes apart. */
+    void (*store_planes)(const Format *, const uint8_t *row, size_t count, uint8_t *out, size_t stride);
+    /* Normalises `runs` runs of `count` RGB pixels each, to places that lie `stride` bytes apart. */
+    void (*store_runs)(const Format *, const uint8_t *row, size_t count, size_t runs, uint8_t *out, size_t stride);
+    /* Orders what was stored before any later write. */
+    void (*finish)(void);
+    const Painter *painter;
 } Passes;
 
 extern const Passes portable_passes;
 const Passes *best_passes(void);
 
-/* resample.c */
-uint8_t *reserve(Scratch *, size_t bytes);
-Box box_needed(const Geometry *, const Format *);
-bool resample(const Passes *, const Pixels *, const Geometry *, const Format *, Scratch *, uint8_t *image);
+/* portable.c */
+void store_value(Element, float value, uint8_t *out);
 
-/* jpeg.c. Both refuse whatever is unusual, and leave it to Pillow. */
+/* output.c: one image's place in a batch. */
+typedef struct {
+    const Passes *passes;
+    const Format *format;
+    size_t width, height;
+    uint8_t *image;
+} Output;
+
+void prepare_noise(void);
+void store_row(const Output *, const uint8_t *row, size_t y);
+void finish_output(const Output *);
+void erase(const Output *, const double *arguments);
+
+/* resample.c. Its geometries have no padding. It hands each row that it has made to a sink. */
+typedef struct {
+    void (*take)(const void *owner, const uint8_t *row, size_t y);
+    const void *owner;
+} Sink;
+
+uint8_t *reserve(Scratch *, size_t bytes);
+Box box_needed(const Geometry *, int reduction);
+bool resample(const Passes *, const Pixels *, const Geometry *, Scratch *, Sink);
+
+/* The decoders refuse whatever is unusual, and leave it to Pillow. */
+typedef struct {
+    int32_t width, height, orientation;
+} Header;
+
 bool jpeg_bind(const char *library);
-bool jpeg_measure(const uint8_t *data, size_t length, int32_t size[2]);
-bool jpeg_decode(const uint8_t *data, size_t length, Box wanted, Scratch *, Pixels *);
+bool jpeg_measure(const uint8_t *data, size_t length, Header *);
+bool jpeg_decode(const uint8_t *data, size_t length, Box wanted, int reduction, Scratch *, Pixels *);
+
+bool webp_bind(const char *library);
+bool is_webp(const uint8_t *data, size_t length);
+bool webp_measure(const uint8_t *data, size_t length, Header *);
+bool webp_decode(const uint8_t *data, size_t length, Scratch *, Pixels *);
+
+/* exif.c: from 1 to 8, or 0 if only Pillow can tell. */
+int jpeg_orientation(const uint8_t *data, size_t length);
+int webp_orientation(const uint8_t *data, size_t length);
+
+/* render.c. An image is the bytes of a file, or RGB pixels if it has a width. */
+typedef struct {
+    const uint8_t *data;
+    size_t length;
+    int32_t width, height;
+} Image;
+
+Header measure_image(const Image *, bool exif_orientation);
+bool render_image(const Passes *, const Image *, size_t row, const View *views, size_t view_count, Workspace *);

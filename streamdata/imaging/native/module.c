@@ -5,17 +5,17 @@
 
 #include "kernel.h"
 
-enum { MOST_VIEWS = 64, LARGEST_OUTPUT = 65535 };
+enum { MOST_VIEWS = 64, LARGEST_OUTPUT = 1 << 20 };
 
 typedef struct {
     Py_ssize_t count;
     Py_buffer *buffers;
 } Images;
 
+/* What a `View` points into. */
 typedef struct {
-    Py_buffer geometry, out;
-    Format format;
-} View;
+    Py_buffer geometries, operations, out;
+} ViewBuffers;
 
 static void release_images(Images *images) {
     for (Py_ssize_t i = 0; i < images->count; i++) PyBuffer_Release(&images->buffers[i]);
@@ -32,62 +32,80 @@ static bool borrow_images(PyObject *list, Images *images) {
     return true;
 }
 
-static bool is_raw(const Py_buffer *image) {
-    return image->ndim == 3 && image->itemsize == 1 && image->shape[2] == 3 && image->shape[0] <= INT32_MAX &&
-           image->shape[1] <= INT32_MAX;
+static Image image_in(const Py_buffer *buffer) {
+    Image image = {buffer->buf, buffer->len, 0, 0};
+    if (buffer->ndim == 3 && buffer->itemsize == 1 && buffer->shape[2] == 3 && buffer->shape[0] <= INT32_MAX &&
+        buffer->shape[1] <= INT32_MAX)
+        image.width = buffer->shape[1], image.height = buffer->shape[0];
+    return image;
 }
 
-static bool is_valid(Axis axis, int size) {
-    return axis.start >= 0 && axis.length > 0 && axis.length <= INT32_MAX - axis.start && axis.offset >= 0 &&
-           (int64_t)axis.offset + size <= axis.resized;
+/* The output must show at least one pixel of the image. */
+static bool is_valid_axis(Axis axis) {
+    return axis.start >= 0 && axis.length > 0 && axis.length <= INT32_MAX - axis.start && axis.size > 0 &&
+           axis.size <= LARGEST_OUTPUT && axis.resized > 0 && axis.offset > -axis.size &&
+           axis.offset < axis.resized && axis.offset <= INT32_MAX - axis.size;
 }
 
-static size_t image_bytes(const Format *format) {
-    return 3 * element_size(format->element) * format->width * format->height;
+static bool is_valid_geometry(const Geometry *geometry, const Format *format) {
+    if (!is_valid_axis(geometry->x) || !is_valid_axis(geometry->y)) return false;
+    if (geometry->interpolation < BILINEAR || geometry->interpolation > LANCZOS) return false;
+    size_t bytes = 3 * element_size(format->element) * geometry->x.size * geometry->y.size;
+    if (format->layout != PATCHES) return bytes == format->bytes;
+    return bytes <= format->bytes && geometry->x.size % format->patch_size == 0 &&
+           geometry->y.size % format->patch_size == 0;
 }
 
-static bool borrow_view(PyObject *tuple, Py_ssize_t images, View *view) {
-    Format *f = &view->format;
-    int element;
-    if (!PyArg_ParseTuple(tuple, "y*w*(ii)ppi(fff)(fff)", &view->geometry, &view->out, &f->width, &f->height,
-                          &f->bicubic, &f->channels_last, &element, &f->scale[0], &f->scale[1], &f->scale[2],
-                          &f->bias[0], &f->bias[1], &f->bias[2]))
-        return false;
-    f->element = element;
-    bool valid = Py_MIN(f->width, f->height) > 0 && Py_MAX(f->width, f->height) <= LARGEST_OUTPUT &&
-                 element >= UINT8 && element <= FLOAT32 &&
-                 (size_t)view->geometry.len == images * sizeof(Geometry) &&
-                 (size_t)view->out.len == images * image_bytes(f);
-    for (Py_ssize_t i = 0; valid && i < images; i++) {
-        const Geometry *geometry = (const Geometry *)view->geometry.buf + i;
-        valid = is_valid(geometry->x, f->width) && is_valid(geometry->y, f->height);
-    }
-    if (!valid) PyErr_SetString(PyExc_ValueError, "a view's geometry or output does not fit its format");
-    return valid;
+static bool is_valid_operation(const Operation *operation) {
+    for (int i = 0; i < ARGUMENTS; i++)
+        if (!(fabs(operation->arguments[i]) <= LARGEST_ARGUMENT)) return false;
+    return operation->kind >= 0 && operation->kind < KINDS;
 }
 
-/* Decodes what any view needs of an image, once, and makes every view from that. */
-static bool render_one(const Passes *passes, const Py_buffer *image, Py_ssize_t row, const View *views,
-                       Py_ssize_t view_count, Scratch scratch[2]) {
-    Box all = {INT32_MAX, INT32_MAX, 0, 0};
-    for (Py_ssize_t v = 0; v < view_count; v++) {
-        Box box = box_needed((const Geometry *)views[v].geometry.buf + row, &views[v].format);
-        all = (Box){Py_MIN(all.left, box.left), Py_MIN(all.top, box.top), Py_MAX(all.right, box.right),
-                    Py_MAX(all.bottom, box.bottom)};
-    }
-    Pixels pixels;
-    if (is_raw(image)) {
-        pixels = (Pixels){image->buf, 3 * image->shape[1], image->len, {0, 0, image->shape[1], image->shape[0]}};
-        if (all.right > pixels.box.right || all.bottom > pixels.box.bottom) return false;
-    } else if (!jpeg_decode(image->buf, image->len, all, &scratch[0], &pixels)) {
-        return false;
-    }
-    for (const View *view = views; view < views + view_count; view++) {
-        uint8_t *out = (uint8_t *)view->out.buf + row * image_bytes(&view->format);
-        if (!resample(passes, &pixels, (const Geometry *)view->geometry.buf + row, &view->format, &scratch[1], out))
-            return false;
-    }
+static bool is_valid_view(const View *view, const ViewBuffers *buffers, size_t images) {
+    const Format *format = &view->format;
+    if (format->element > FLOAT32 || format->layout > PATCHES || format->patch_size < 1) return false;
+    if (!(view->reducing_gap == 0 || view->reducing_gap >= 1)) return false;
+    if ((size_t)buffers->geometries.len != images * sizeof(Geometry)) return false;
+    if ((size_t)buffers->operations.len != images * view->operation_count * sizeof(Operation)) return false;
+    if ((size_t)buffers->out.len != images * format->bytes || format->bytes % element_size(format->element)) return false;
+    for (size_t i = 0; i < images; i++)
+        if (!is_valid_geometry(&view->geometries[i], format)) return false;
+    for (size_t i = 0; i < images * view->operation_count; i++)
+        if (!is_valid_operation(&view->operations[i])) return false;
     return true;
+}
+
+static bool borrow_view(PyObject *tuple, size_t images, ViewBuffers *buffers, View *view) {
+    Format *format = &view->format;
+    float *scale = format->scale, *bias = format->bias;
+    unsigned layout, element;
+    if (!PyArg_ParseTuple(tuple, "y*y*w*(bbb)dIiI(fff)(fff)", &buffers->geometries, &buffers->operations,
+                          &buffers->out, &view->fill[0], &view->fill[1], &view->fill[2], &view->reducing_gap, &layout,
+                          &format->patch_size, &element, &scale[0], &scale[1], &scale[2], &bias[0], &bias[1], &bias[2]))
+        return false;
+    for (int i = 3; i < 24; i++) scale[i] = scale[i - 3], bias[i] = bias[i - 3];
+    format->layout = layout;
+    format->element = element;
+    format->bytes = buffers->out.len / MAX(images, 1);
+    view->geometries = buffers->geometries.buf;
+    view->operations = buffers->operations.buf;
+    view->operation_count = buffers->operations.len / sizeof(Operation) / MAX(images, 1);
+    view->out = buffers->out.buf;
+    if (is_valid_view(view, buffers, images)) return true;
+    PyErr_SetString(PyExc_ValueError, "a view's geometry, operations or output do not fit its format");
+    return false;
+}
+
+static void render_all(const Passes *passes, const Images *images, const View *views, size_t view_count, char *done) {
+    Workspace workspace = {0};
+    for (Py_ssize_t i = 0; i < images->count; i++) {
+        Image image = image_in(&images->buffers[i]);
+        done[i] = render_image(passes, &image, i, views, view_count, &workspace);
+    }
+    free(workspace.decoded.data);
+    free(workspace.resampled.data);
+    free(workspace.canvas.data);
 }
 
 static PyObject *render(PyObject *self, PyObject *arguments) {
@@ -100,39 +118,38 @@ static PyObject *render(PyObject *self, PyObject *arguments) {
         return PyErr_Format(PyExc_ValueError, "there must be from 1 to %d views", MOST_VIEWS);
 
     Images images;
-    View views[MOST_VIEWS] = {0};
+    View views[MOST_VIEWS];
+    ViewBuffers buffers[MOST_VIEWS] = {0};
     bool ready = borrow_images(image_list, &images);
     for (Py_ssize_t v = 0; ready && v < view_count; v++)
-        ready = borrow_view(PyList_GET_ITEM(view_list, v), images.count, &views[v]);
+        ready = borrow_view(PyList_GET_ITEM(view_list, v), images.count, &buffers[v], &views[v]);
     if (ready && (done = PyBytes_FromStringAndSize(NULL, images.count))) {
-        const Passes *passes = portable ? &portable_passes : best_passes();
         char *flags = PyBytes_AS_STRING(done);
-        Scratch scratch[2] = {0};
         Py_BEGIN_ALLOW_THREADS
-        for (Py_ssize_t i = 0; i < images.count; i++)
-            flags[i] = render_one(passes, &images.buffers[i], i, views, view_count, scratch);
-        free(scratch[0].data), free(scratch[1].data);
+        render_all(portable ? &portable_passes : best_passes(), &images, views, view_count, flags);
         Py_END_ALLOW_THREADS
     }
-    for (Py_ssize_t v = 0; v < view_count; v++) PyBuffer_Release(&views[v].geometry), PyBuffer_Release(&views[v].out);
+    for (Py_ssize_t v = 0; v < view_count; v++) {
+        PyBuffer_Release(&buffers[v].geometries);
+        PyBuffer_Release(&buffers[v].operations);
+        PyBuffer_Release(&buffers[v].out);
+    }
     release_images(&images);
     return done;
 }
 
 static PyObject *measure(PyObject *self, PyObject *arguments) {
     PyObject *image_list, *result = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!", &PyList_Type, &image_list)) return NULL;
+    int exif_orientation = false;
+    if (!PyArg_ParseTuple(arguments, "O!|p", &PyList_Type, &image_list, &exif_orientation)) return NULL;
     Images images;
     if (borrow_images(image_list, &images) &&
-        (result = PyByteArray_FromStringAndSize(NULL, images.count * sizeof(int32_t[2])))) {
-        int32_t(*sizes)[2] = (void *)PyByteArray_AS_STRING(result);
+        (result = PyByteArray_FromStringAndSize(NULL, images.count * sizeof(Header)))) {
+        Header *headers = (Header *)PyByteArray_AS_STRING(result);
         Py_BEGIN_ALLOW_THREADS
         for (Py_ssize_t i = 0; i < images.count; i++) {
-            const Py_buffer *image = &images.buffers[i];
-            if (is_raw(image))
-                sizes[i][0] = image->shape[1], sizes[i][1] = image->shape[0];
-            else if (!jpeg_measure(image->buf, image->len, sizes[i]))
-                sizes[i][0] = sizes[i][1] = 0;
+            Image image = image_in(&images.buffers[i]);
+            headers[i] = measure_image(&image, exif_orientation);
         }
         Py_END_ALLOW_THREADS
     }
@@ -145,14 +162,23 @@ static PyObject *bind_libjpeg(PyObject *self, PyObject *arguments) {
     return PyArg_ParseTuple(arguments, "y", &library) ? PyBool_FromLong(jpeg_bind(library)) : NULL;
 }
 
+static PyObject *bind_libwebp(PyObject *self, PyObject *arguments) {
+    const char *library;
+    return PyArg_ParseTuple(arguments, "y", &library) ? PyBool_FromLong(webp_bind(library)) : NULL;
+}
+
 static PyObject *instructions(PyObject *self, PyObject *none) { return PyUnicode_FromString(best_passes()->name); }
 
 static PyMethodDef methods[] = {{"render", render, METH_VARARGS, NULL},
                                 {"measure", measure, METH_VARARGS, NULL},
                                 {"bind_libjpeg", bind_libjpeg, METH_VARARGS, NULL},
+                                {"bind_libwebp", bind_libwebp, METH_VARARGS, NULL},
                                 {"instructions", instructions, METH_NOARGS, NULL},
                                 {0}};
 
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1, .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__kernel(void) { return PyModule_Create(&module); }
+PyMODINIT_FUNC PyInit__kernel(void) {
+    prepare_noise();
+    return PyModule_Create(&module);
+}

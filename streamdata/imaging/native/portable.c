@@ -62,41 +62,53 @@ static inline uint16_t to_float16(float value) {
     return (uint16_t)((bits_of(value) >> 16 & 0x8000) | half);
 }
 
-static inline void store_channel(const Format *format, const uint8_t *row, int c, size_t start,
-                                 size_t step, uint8_t *image) {
+static inline void put(Element element, float value, uint8_t *out, size_t at) {
+    switch (element) {
+    case UINT8: out[at] = (uint8_t)MIN(MAX(value, 0), 255); break;
+    case FLOAT16: ((uint16_t *)out)[at] = to_float16(value); break;
+    case BFLOAT16: ((uint16_t *)out)[at] = round_off(bits_of(value), 16); break;
+    case FLOAT32: ((float *)out)[at] = value; break;
+    }
+}
+
+void store_value(Element element, float value, uint8_t *out) { put(element, value, out, 0); }
+
+/* Channel c of `count` pixels, to every `step`th element. */
+static inline void store_channel(const Format *format, const uint8_t *row, int c, size_t count, size_t step,
+                                 uint8_t *out) {
     float scale = format->scale[c], bias = format->bias[c];
-    size_t size = format->width;
     switch (format->element) {
     case UINT8:
-        for (size_t x = 0; x < size; x++) image[start + x * step] = row[3 * x + c];
+        for (size_t x = 0; x < count; x++) out[x * step] = row[3 * x + c];
         break;
     case FLOAT16:
-        for (size_t x = 0; x < size; x++)
-            ((uint16_t *)image)[start + x * step] = to_float16(row[3 * x + c] * scale + bias);
+        for (size_t x = 0; x < count; x++) put(FLOAT16, row[3 * x + c] * scale + bias, out, x * step);
         break;
     case BFLOAT16:
-        for (size_t x = 0; x < size; x++)
-            ((uint16_t *)image)[start + x * step] = round_off(bits_of(row[3 * x + c] * scale + bias), 16);
+        for (size_t x = 0; x < count; x++) put(BFLOAT16, row[3 * x + c] * scale + bias, out, x * step);
         break;
     case FLOAT32:
-        for (size_t x = 0; x < size; x++)
-            ((float *)image)[start + x * step] = row[3 * x + c] * scale + bias;
+        for (size_t x = 0; x < count; x++) put(FLOAT32, row[3 * x + c] * scale + bias, out, x * step);
         break;
     }
 }
 
-static void store(const Format *format, const uint8_t *row, int y, uint8_t *image) {
-    size_t size = format->width;
-    if (format->channels_last && format->element == UINT8) {
-        memcpy(image + 3 * y * size, row, 3 * size);
-        return;
-    }
-    for (int c = 0; c < 3; c++) {
-        if (format->channels_last)
-            store_channel(format, row, c, 3 * y * size + c, 3, image);
+static void store_planes(const Format *format, const uint8_t *row, size_t count, uint8_t *out, size_t stride) {
+    for (int c = 0; c < 3; c++) store_channel(format, row, c, count, 1, out + c * stride);
+}
+
+static void store_runs(const Format *format, const uint8_t *row, size_t count, size_t runs, uint8_t *out,
+                       size_t stride) {
+    for (size_t run = 0; run < runs; run++) {
+        const uint8_t *from = row + 3 * count * run;
+        uint8_t *to = out + stride * run;
+        if (format->element == UINT8)
+            memcpy(to, from, 3 * count);
         else
-            store_channel(format, row, c, ((size_t)c * format->height + y) * size, 1, image);
+            for (int c = 0; c < 3; c++) store_channel(format, from, c, count, 3, to + c * element_size(format->element));
     }
 }
 
-const Passes portable_passes = {"portable C", across, down, store};
+static void finish(void) {}
+
+const Passes portable_passes = {"portable C", across, down, store_planes, store_runs, finish, &portable_painter};

@@ -22,18 +22,34 @@ static inline float bicubic(float x) {
 
 static inline float bilinear(float x) { return x < 1 ? 1 - x : 0; }
 
-/* An axis in terms of its input: how far apart outputs lie, and how far each one reaches. */
-typedef struct {
-    Axis axis;
-    double step, widening, reach;
-} Sampling;
-
-static Sampling sampling_of(Axis axis, const Format *format) {
-    double step = (double)axis.length / axis.resized, widening = step > 1 ? step : 1;
-    return (Sampling){axis, step, widening, widening * (format->bicubic ? 2 : 1)};
+/* sinc(x) sinc(x / 3). With t = pi x / 3 and sin 3t = 3 sin t - 4 sin^3 t, one series gives both. */
+static inline float lanczos(float x) {
+    float t = x * (float)(M_PI / 3), square = t * t, sinc = 1;
+    for (int n = 16; n > 0; n -= 2) sinc = 1 - sinc * square * (1.0f / (n * (n + 1)));
+    return x < 3 ? sinc * sinc * (1 - 4.0f / 3 * sinc * sinc * square) : 0;
 }
 
-static double centre_of(const Sampling *s, int output) { return (s->axis.offset + output + 0.5) * s->step; }
+/* An axis in terms of the decoded pixels. It has `length` of them from `start`, and begins at `phase` within the
+ * first, which is not zero only in a reduced image. Outputs lie `step` apart, and each one has a `reach`. */
+typedef struct {
+    Axis axis;
+    Interpolation interpolation;
+    int32_t start, length;
+    double phase, step, widening, reach;
+} Sampling;
+
+static Sampling sampling_of(Axis axis, Interpolation interpolation, int reduction) {
+    static const int reaches[] = {[BILINEAR] = 1, [BICUBIC] = 2, [LANCZOS] = 3};
+    Sampling s = {axis, interpolation, .start = axis.start / reduction};
+    s.length = (axis.start + axis.length - 1) / reduction + 1 - s.start;
+    s.phase = (double)(axis.start % reduction) / reduction;
+    s.step = (double)axis.length / axis.resized / reduction;
+    s.widening = MAX(s.step, 1);
+    s.reach = s.widening * reaches[interpolation];
+    return s;
+}
+
+static double centre_of(const Sampling *s, int output) { return s->phase + (s->axis.offset + output + 0.5) * s->step; }
 
 static int first_input(const Sampling *s, int output) {
     double first = centre_of(s, output) - s->reach + 0.5;
@@ -42,26 +58,37 @@ static int first_input(const Sampling *s, int output) {
 
 static int end_of_input(const Sampling *s, int output) {
     double end = centre_of(s, output) + s->reach + 0.5;
-    return end < s->axis.length ? (int)end : s->axis.length;
+    return end < s->length ? (int)end : s->length;
 }
 
-Box box_needed(const Geometry *geometry, const Format *format) {
-    Sampling x = sampling_of(geometry->x, format), y = sampling_of(geometry->y, format);
-    return (Box){x.axis.start + first_input(&x, 0), y.axis.start + first_input(&y, 0),
-                 x.axis.start + end_of_input(&x, format->width - 1),
-                 y.axis.start + end_of_input(&y, format->height - 1)};
+Box box_needed(const Geometry *geometry, int reduction) {
+    Sampling x = sampling_of(geometry->x, geometry->interpolation, reduction);
+    Sampling y = sampling_of(geometry->y, geometry->interpolation, reduction);
+    return (Box){x.start + first_input(&x, 0), y.start + first_input(&y, 0),
+                 x.start + end_of_input(&x, x.axis.size - 1), y.start + end_of_input(&y, y.axis.size - 1)};
 }
 
 static size_t most_taps(const Sampling *s) { return (size_t)(2 * s->reach) + 4; }
 
-static size_t filter_bytes(const Sampling *s, size_t size) { return (4 + 2 * most_taps(s)) * size * sizeof(float); }
+static size_t filter_bytes(const Sampling *s) { return (4 + 2 * most_taps(s)) * s->axis.size * sizeof(float); }
+
+/* Distances become weights. */
+static void weigh(Interpolation interpolation, float *values, int count) {
+    if (interpolation == BILINEAR)
+        for (int i = 0; i < count; i++) values[i] = bilinear(values[i]);
+    else if (interpolation == BICUBIC)
+        for (int i = 0; i < count; i++) values[i] = bicubic(values[i]);
+    else
+        for (int i = 0; i < count; i++) values[i] = lanczos(values[i]);
+}
 
 /* Inputs are counted from the first one that is needed. The inner loops run over outputs, to vectorise. */
-static Filter make_filter(const Sampling *s, const Format *format, int size, bool flip, uint8_t *memory) {
+static Filter make_filter(const Sampling *s, uint8_t *memory) {
+    const int size = s->axis.size, flip = s->axis.flip;
     int32_t *restrict first = (int32_t *)memory, *restrict count = first + size;
     float *restrict nearest = (float *)(count + size), *restrict sums = nearest + size, *restrict exact = sums + size;
     int16_t *restrict weights = (int16_t *)(exact + size * most_taps(s));
-    int origin = first_input(s, 0), taps = 0, shift = 14, is_bicubic = format->bicubic;
+    int origin = first_input(s, 0), taps = 0, shift = 14;
     for (int i = 0; i < size; i++) {
         int output = flip ? size - 1 - i : i, start = first_input(s, output);
         first[i] = start - origin, count[i] = end_of_input(s, output) - start;
@@ -73,11 +100,10 @@ static Filter make_filter(const Sampling *s, const Format *format, int size, boo
 
     float narrowing = (float)(1 / s->widening);
     for (int k = 0; k < taps; k++) {
-        for (int i = 0; i < size; i++) {
-            float distance = fabsf((nearest[i] + k) * narrowing);
-            float weight = is_bicubic ? bicubic(distance) : bilinear(distance);
-            sums[i] += exact[(size_t)k * size + i] = k < count[i] ? weight : 0;
-        }
+        float *tap = exact + (size_t)k * size;
+        for (int i = 0; i < size; i++) tap[i] = fabsf((nearest[i] + k) * narrowing);
+        weigh(s->interpolation, tap, size);
+        for (int i = 0; i < size; i++) sums[i] += tap[i] = k < count[i] ? tap[i] : 0;
     }
     for (int i = 0; i < size; i++) sums[i] = (1 << shift) / sums[i];
     for (size_t k = 0; k < (size_t)taps; k++) /* The offset makes truncation round negative weights too. */
@@ -89,10 +115,10 @@ static Filter make_filter(const Sampling *s, const Format *format, int size, boo
 /* The two filters of one image, and what they work on. Rows are counted from the first needed one. */
 typedef struct {
     const Passes *passes;
-    const Format *format;
+    Sink sink;
     Filter across, down;
     Pixels input;
-    uint8_t *rows, *image; /* Room for rows between the passes, and the output. */
+    uint8_t *rows; /* Room for rows between the passes. */
 } Work;
 
 static size_t row_bytes(size_t pixels) { return 3 * pixels + SLACK; }
@@ -103,7 +129,7 @@ static void filter_across(const Work *work, const uint8_t *in, size_t stride, si
         uint8_t *to[4];
         for (size_t i = 0; i < 4; i++) {
             size_t at = row + i < count ? row + i : row;
-            from[i] = in + at * stride, to[i] = out + at * row_bytes(work->format->width);
+            from[i] = in + at * stride, to[i] = out + at * row_bytes(work->across.size);
         }
         work->passes->across(&work->across, from, to);
     }
@@ -119,64 +145,70 @@ static void only_crop(const Work *work, const Geometry *geometry) {
     const Pixels *in = &work->input;
     size_t left = geometry->x.start + geometry->x.offset - in->box.left;
     size_t top = geometry->y.start + geometry->y.offset - in->box.top;
-    for (int y = 0; y < work->format->height; y++)
-        work->passes->store(work->format, in->data + (top + y) * in->stride + 3 * left, y, work->image);
+    for (int y = 0; y < work->down.size; y++)
+        work->sink.take(work->sink.owner, in->data + (top + y) * in->stride + 3 * left, y);
 }
 
 static void across_then_down(const Work *work) {
-    size_t size = work->format->width, height = work->input.box.bottom - work->input.box.top;
+    size_t size = work->across.size, height = work->input.box.bottom - work->input.box.top;
     uint8_t *finished = work->rows, *narrowed = finished + row_bytes(size);
     filter_across(work, work->input.data, work->input.stride, height, narrowed);
-    for (int y = 0; y < work->format->height; y++) {
+    for (int y = 0; y < work->down.size; y++) {
         filter_down(work, y, narrowed, row_bytes(size), size, finished);
-        work->passes->store(work->format, finished, y, work->image);
+        work->sink.take(work->sink.owner, finished, y);
     }
 }
 
 static void down_then_across(const Work *work) {
-    size_t size = work->format->width, width = work->input.box.right - work->input.box.left;
+    size_t size = work->across.size, width = work->input.box.right - work->input.box.left;
     uint8_t *finished = work->rows, *blended = finished + 4 * row_bytes(size);
-    for (int y = 0; y < work->format->height; y += 4) {
-        size_t count = work->format->height - y < 4 ? work->format->height - y : 4;
+    for (int y = 0; y < work->down.size; y += 4) {
+        size_t count = work->down.size - y < 4 ? work->down.size - y : 4;
         for (size_t i = 0; i < count; i++)
             filter_down(work, y + i, work->input.data, work->input.stride, width, blended + i * row_bytes(width));
         filter_across(work, blended, row_bytes(width), count, finished);
         for (size_t i = 0; i < count; i++)
-            work->passes->store(work->format, finished + i * row_bytes(size), y + i, work->image);
+            work->sink.take(work->sink.owner, finished + i * row_bytes(size), y + i);
     }
 }
 
-bool resample(const Passes *passes, const Pixels *pixels, const Geometry *geometry, const Format *format,
-              Scratch *scratch, uint8_t *image) {
-    Sampling x = sampling_of(geometry->x, format), y = sampling_of(geometry->y, format);
-    Box box = box_needed(geometry, format);
-    size_t size = format->width, width = box.right - box.left, height = box.bottom - box.top;
-    /* Pillow 13's rule. Rounding between the passes makes their order worth 0.2 levels. */
-    int64_t shorter = y.axis.length - y.axis.resized, narrower = x.axis.length - x.axis.resized;
-    bool down_first = shorter > 0 && shorter > 2 * narrower;
+/* Pillow 13's rule, for the upright image. Rounding between the passes makes their order worth 0.2 levels. */
+static bool is_down_first(const Geometry *geometry) {
+    int64_t shorter = geometry->y.length - geometry->y.resized, narrower = geometry->x.length - geometry->x.resized;
+    if (geometry->transposed) return !(narrower > 0 && narrower > 2 * shorter);
+    return shorter > 0 && shorter > 2 * narrower;
+}
+
+static bool is_only_cut(Axis axis) { return axis.length == axis.resized && !axis.flip; }
+
+bool resample(const Passes *passes, const Pixels *pixels, const Geometry *geometry, Scratch *scratch, Sink sink) {
+    Sampling x = sampling_of(geometry->x, geometry->interpolation, pixels->reduction);
+    Sampling y = sampling_of(geometry->y, geometry->interpolation, pixels->reduction);
+    Box box = box_needed(geometry, pixels->reduction);
+    size_t size = geometry->x.size, width = box.right - box.left, height = box.bottom - box.top;
+    bool down_first = is_down_first(geometry);
 
     size_t corner = (box.top - pixels->box.top) * pixels->stride + 3 * (size_t)(box.left - pixels->box.left);
     bool has_room_after = corner + (height + 1) * pixels->stride + SLACK <= pixels->readable;
-    size_t x_bytes = filter_bytes(&x, size), y_bytes = filter_bytes(&y, format->height);
+    size_t x_bytes = filter_bytes(&x), y_bytes = filter_bytes(&y);
     size_t rows_bytes = down_first ? 4 * row_bytes(size) + 5 * row_bytes(width) : (height + 2) * row_bytes(size);
     size_t copy_bytes = has_room_after ? 0 : (height + 1) * 3 * width + SLACK;
     uint8_t *memory = reserve(scratch, x_bytes + y_bytes + rows_bytes + copy_bytes);
     if (!memory) return false;
 
     Work work = {passes,
-                 format,
-                 make_filter(&x, format, format->width, geometry->flip, memory),
-                 make_filter(&y, format, format->height, false, memory + x_bytes),
+                 sink,
+                 make_filter(&x, memory),
+                 make_filter(&y, memory + x_bytes),
                  {.data = pixels->data + corner, .stride = pixels->stride, .box = box},
-                 memory + x_bytes + y_bytes,
-                 image};
+                 memory + x_bytes + y_bytes};
     if (!has_room_after) {
         uint8_t *copy = work.rows + rows_bytes;
         for (size_t row = 0; row < height; row++)
             memcpy(copy + row * 3 * width, work.input.data + row * pixels->stride, 3 * width);
         work.input.data = copy, work.input.stride = 3 * width;
     }
-    if (!shorter && !narrower && !geometry->flip)
+    if (is_only_cut(geometry->x) && is_only_cut(geometry->y))
         only_crop(&work, geometry);
     else if (down_first)
         down_then_across(&work);

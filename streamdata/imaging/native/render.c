@@ -1,0 +1,151 @@
+/* The way of one image: it is decoded once, as far as any view needs it, and every view is made from that. */
+#include <string.h>
+
+#include "kernel.h"
+
+Header measure_image(const Image *image, bool exif_orientation) {
+    Header header = {image->width, image->height, 1};
+    if (image->width) return header;
+    bool webp = is_webp(image->data, image->length);
+    if (!(webp ? webp_measure : jpeg_measure)(image->data, image->length, &header)) return (Header){0};
+    if (exif_orientation) header.orientation = (webp ? webp_orientation : jpeg_orientation)(image->data, image->length);
+    return header.orientation ? header : (Header){0};
+}
+
+static Axis without_padding(Axis axis) {
+    int32_t end = MIN(axis.offset + axis.size, axis.resized);
+    axis.offset = MAX(axis.offset, 0);
+    axis.size = end - axis.offset;
+    return axis;
+}
+
+static Geometry visible_part(Geometry geometry) {
+    geometry.x = without_padding(geometry.x);
+    geometry.y = without_padding(geometry.y);
+    return geometry;
+}
+
+static size_t padding_before(Axis axis) {
+    size_t before = MAX(-axis.offset, 0), after = axis.size - without_padding(axis).size - before;
+    return axis.flip ? after : before;
+}
+
+/* The most, of 8, 4, 2 and 1, that leaves every view `reducing_gap` times the pixels that it resizes to. */
+static int reduction_allowed(const View *views, size_t view_count, size_t row) {
+    int reduction = 8;
+    for (const View *view = views; view < views + view_count; view++) {
+        if (!view->reducing_gap) return 1;
+        Axis x = view->geometries[row].x, y = view->geometries[row].y;
+        double shrinking = MIN((double)x.length / x.resized, (double)y.length / y.resized);
+        while (reduction > 1 && reduction * view->reducing_gap > shrinking) reduction /= 2;
+    }
+    return reduction;
+}
+
+static Box box_of_all(const View *views, size_t view_count, size_t row, int reduction) {
+    Box all = {INT32_MAX, INT32_MAX, 0, 0};
+    for (const View *view = views; view < views + view_count; view++) {
+        Geometry visible = visible_part(view->geometries[row]);
+        Box box = box_needed(&visible, reduction);
+        all = (Box){MIN(all.left, box.left), MIN(all.top, box.top), MAX(all.right, box.right),
+                    MAX(all.bottom, box.bottom)};
+    }
+    return all;
+}
+
+static bool decode(const Image *image, size_t row, const View *views, size_t view_count, Scratch *scratch,
+                   Pixels *pixels) {
+    if (image->width) {
+        *pixels = (Pixels){image->data, 3 * (size_t)image->width, image->length, {0, 0, image->width, image->height}, 1};
+    } else if (is_webp(image->data, image->length)) {
+        if (!webp_decode(image->data, image->length, scratch, pixels)) return false;
+    } else {
+        int reduction = reduction_allowed(views, view_count, row);
+        Box needed = box_of_all(views, view_count, row, reduction);
+        return jpeg_decode(image->data, image->length, needed, reduction, scratch, pixels);
+    }
+    Box needed = box_of_all(views, view_count, row, 1);
+    return needed.right <= pixels->box.right && needed.bottom <= pixels->box.bottom;
+}
+
+static void into_output(const void *output, const uint8_t *row, size_t y) { store_row(output, row, y); }
+
+/* Where on a canvas the resampled rows go. */
+typedef struct {
+    const Painter *painter;
+    const Canvas *canvas;
+    size_t left, top, width;
+} Placement;
+
+static void onto_canvas(const void *owner, const uint8_t *row, size_t y) {
+    const Placement *place = owner;
+    place->painter->put_row(place->canvas, row, place->width, place->left, place->top + y);
+}
+
+static bool make_canvas(size_t width, size_t height, Scratch *scratch, Canvas *canvas) {
+    size_t bytes = (3 * width * height + 2 * SLACK) / SLACK * SLACK;
+    uint8_t *memory = reserve(scratch, 2 * bytes + line_bytes(MAX(width, height)));
+    if (!memory) return false;
+    *canvas = (Canvas){width, height, memory, memory + bytes, memory + 2 * bytes};
+    return true;
+}
+
+static bool is_padded(const Geometry *geometry) {
+    Geometry visible = visible_part(*geometry);
+    return visible.x.size != geometry->x.size || visible.y.size != geometry->y.size;
+}
+
+static bool needs_canvas(const Geometry *geometry, const Operation *operations, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (operations[i].kind != NOTHING && operations[i].kind != ERASE) return true;
+    return geometry->transposed || is_padded(geometry);
+}
+
+static bool render_on_canvas(const Output *output, const Pixels *pixels, const View *view, size_t row,
+                             Workspace *workspace) {
+    const Painter *painter = output->passes->painter;
+    const Geometry *geometry = &view->geometries[row];
+    Geometry visible = visible_part(*geometry);
+    Canvas canvas;
+    if (!make_canvas(geometry->x.size, geometry->y.size, &workspace->canvas, &canvas)) return false;
+    if (is_padded(geometry)) {
+        size_t area = canvas.width * canvas.height;
+        for (int c = 0; c < 3; c++) memset(canvas.planes + c * area, view->fill[c], area);
+    }
+    Placement place = {painter, &canvas, padding_before(geometry->x), padding_before(geometry->y), visible.x.size};
+    if (!resample(output->passes, pixels, &visible, &workspace->resampled, (Sink){onto_canvas, &place})) return false;
+    if (geometry->transposed) painter->transpose(&canvas);
+    for (size_t i = 0; i < view->operation_count; i++)
+        painter->apply(&canvas, &view->operations[row * view->operation_count + i]);
+    for (size_t y = 0; y < canvas.height; y++) {
+        painter->get_row(&canvas, y, canvas.line);
+        store_row(output, canvas.line, y);
+    }
+    return true;
+}
+
+static bool render_view(const Passes *passes, const Pixels *pixels, const View *view, size_t row, Workspace *workspace) {
+    const Geometry *geometry = &view->geometries[row];
+    const Operation *operations = view->operations + row * view->operation_count;
+    Axis across = geometry->transposed ? geometry->y : geometry->x;
+    Axis down = geometry->transposed ? geometry->x : geometry->y;
+    Output output = {passes, &view->format, across.size, down.size, view->out + row * view->format.bytes};
+    if (needs_canvas(geometry, operations, view->operation_count)) {
+        if (!render_on_canvas(&output, pixels, view, row, workspace)) return false;
+    } else if (!resample(passes, pixels, geometry, &workspace->resampled, (Sink){into_output, &output})) {
+        return false;
+    }
+    finish_output(&output);
+    for (size_t i = 0; i < view->operation_count; i++) /* Erasing comes after normalising. */
+        if (operations[i].kind == ERASE) erase(&output, operations[i].arguments);
+    return true;
+}
+
+bool render_image(const Passes *passes, const Image *image, size_t row, const View *views, size_t view_count,
+                  Workspace *workspace) {
+    Pixels pixels;
+    if (!decode(image, row, views, view_count, &workspace->decoded, &pixels)) return false;
+    for (const View *view = views; view < views + view_count; view++)
+        if (!render_view(passes, &pixels, view, row, workspace)) return false;
+    return true;
+}
