@@ -183,8 +183,59 @@ static AVX2 void store_runs(const Format *format, const uint8_t *row, size_t cou
 
 static AVX2 void finish(void) { _mm_sfence(); }
 
+INLINE __m256i load(const uint8_t *bytes) { return _mm256_loadu_si256((const __m256i *)bytes); }
+
+/* Byte `i` of every four. Shuffles are scarcer than masks and shifts. */
+INLINE __m256 every_fourth(__m256i bytes, int i) {
+    return _mm256_cvtepi32_ps(_mm256_and_si256(_mm256_srli_epi32(bytes, 8 * i), _mm256_set1_epi32(255)));
+}
+
+INLINE __m256i blend_32(__m256i bases, __m256i levels, __m256 factor) {
+    const __m256i back_in_order = IN_BOTH_LANES(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    __m256i results[4];
+    for (int i = 0; i < 4; i++) {
+        __m256 base = every_fourth(bases, i), difference = _mm256_sub_ps(every_fourth(levels, i), base);
+        results[i] = _mm256_cvttps_epi32(_mm256_add_ps(base, _mm256_mul_ps(factor, difference)));
+    }
+    return _mm256_shuffle_epi8(to_levels(results, 0), back_in_order);
+}
+
+static AVX2 void blend(uint8_t *levels, size_t count, const uint8_t *plane, uint8_t constant, float factor) {
+    const __m256i constants = _mm256_set1_epi8((char)constant);
+    const __m256 factors = _mm256_set1_ps(factor);
+    size_t whole = count / 32 * 32;
+    if (plane)
+        for (size_t i = 0; i < whole; i += 32)
+            _mm256_storeu_si256((__m256i *)(levels + i), blend_32(load(plane + i), load(levels + i), factors));
+    else
+        for (size_t i = 0; i < whole; i += 32)
+            _mm256_storeu_si256((__m256i *)(levels + i), blend_32(constants, load(levels + i), factors));
+    portable_passes.blend(levels + whole, count - whole, plane ? plane + whole : NULL, constant, factor);
+}
+
+/* Green's weight does not fit 16 bits, so half of it goes with red and half with blue. */
+static AVX2 void luma(const uint8_t *planes, size_t stride, size_t count, uint8_t *out) {
+    static const int16_t weights[2][2] = {{19595, 38470 / 2}, {7471, 38470 / 2}};
+    const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(32768);
+    size_t whole = count / 32 * 32;
+    for (size_t at = 0; at < whole; at += 32) {
+        __m256i sums[4] = {half, half, half, half}, green = load(planes + stride + at);
+        for (size_t k = 0; k < 2; k++) {
+            __m256i other = load(planes + 2 * k * stride + at);
+            __m256i low = _mm256_unpacklo_epi8(other, green), high = _mm256_unpackhi_epi8(other, green);
+            sums[0] = add_taps(sums[0], _mm256_unpacklo_epi8(low, zero), weights[k]);
+            sums[1] = add_taps(sums[1], _mm256_unpackhi_epi8(low, zero), weights[k]);
+            sums[2] = add_taps(sums[2], _mm256_unpacklo_epi8(high, zero), weights[k]);
+            sums[3] = add_taps(sums[3], _mm256_unpackhi_epi8(high, zero), weights[k]);
+        }
+        _mm256_storeu_si256((__m256i *)(out + at), to_levels(sums, 16));
+    }
+    portable_passes.luma(planes + whole, stride, count - whole, out + whole);
+}
+
 const Passes *best_passes(void) {
-    static const Passes avx2_passes = {"AVX2", across, down, store_planes, store_runs, finish, &avx2_painter};
+    static const Passes avx2_passes = {
+        "AVX2", across, down, store_planes, store_runs, finish, blend, luma, &avx2_painter};
     return __builtin_cpu_supports("avx2") ? &avx2_passes : &portable_passes; /* F16C is older than AVX2. */
 }
 #else

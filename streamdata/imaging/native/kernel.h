@@ -6,7 +6,7 @@
  *     resample.c     pixels to rows of the size that is wanted
  *     operations.c   colour, blur and warps, on a canvas
  *     output.c       rows to their place in a batch
- *     portable.c, avx2.c    the inner loops of resample.c and output.c
+ *     portable.c, avx2.c    the inner loops that gain from being written in vector instructions
  */
 #pragma once
 
@@ -100,9 +100,12 @@ typedef struct {
     Scratch decoded, resampled, canvas;
 } Workspace;
 
+typedef struct Passes Passes;
+
 /* An image that is being augmented: its red, green and blue planes, one after the other. In planes, every
  * operation is a plain loop that the compiler vectorises. */
 typedef struct {
+    const Passes *passes;
     size_t width, height;
     uint8_t *planes;
     uint8_t *spare; /* As large. An operation that cannot work in place writes here, and swaps the two. */
@@ -127,7 +130,7 @@ typedef struct {
 extern const Painter portable_painter, avx2_painter;
 
 /* The inner loops, in portable C or in vector instructions. All give the same bits. */
-typedef struct {
+struct Passes {
     const char *name;
     /* Filters 4 rows along their length. */
     void (*across)(const Filter *, const uint8_t *const rows[4], uint8_t *const out[4]);
@@ -140,8 +143,13 @@ typedef struct {
     void (*store_runs)(const Format *, const uint8_t *row, size_t count, size_t runs, uint8_t *out, size_t stride);
     /* Orders what was stored before any later write. */
     void (*finish)(void);
+    /* Pillow's `blend`, in place: from the base at a factor of 0 to the level at 1, and beyond. The base is
+     * `plane`, or without one the `constant`. */
+    void (*blend)(uint8_t *levels, size_t count, const uint8_t *plane, uint8_t constant, float factor);
+    /* Pillow's grey of three planes that lie `stride` bytes apart. */
+    void (*luma)(const uint8_t *planes, size_t stride, size_t count, uint8_t *out);
     const Painter *painter;
-} Passes;
+};
 
 extern const Passes portable_passes;
 const Passes *best_passes(void);

@@ -79,26 +79,10 @@ INLINE void transpose(Canvas *canvas) {
 
 /* ---- Colour ---- */
 
-/* Pillow's `blend`: from `base` at a factor of 0 to `level` at 1, and beyond. */
-INLINE uint8_t blend(int32_t base, int32_t level, float factor) {
-    return clipped((int32_t)((float)base + factor * (float)(level - base)));
-}
-
-INLINE void blend_with_level(uint8_t *levels, size_t count, int32_t base, float factor) {
-    for (size_t i = 0; i < count; i++) levels[i] = blend(base, levels[i], factor);
-}
-
-INLINE void blend_with_plane(uint8_t *restrict levels, size_t count, const uint8_t *restrict base, float factor) {
-    for (size_t i = 0; i < count; i++) levels[i] = blend(base[i], levels[i], factor);
-}
-
 /* Into the spare planes. */
 INLINE const uint8_t *make_luma(const Canvas *canvas) {
-    const uint8_t *red = plane(canvas, 0), *green = plane(canvas, 1), *blue = plane(canvas, 2);
-    uint8_t *luma = canvas->spare;
-    for (size_t i = 0, area = area_of(canvas); i < area; i++)
-        luma[i] = (19595 * red[i] + 38470 * green[i] + 7471 * blue[i] + 32768) >> 16;
-    return luma;
+    canvas->passes->luma(canvas->planes, area_of(canvas), area_of(canvas), canvas->spare);
+    return canvas->spare;
 }
 
 INLINE int32_t mean_level(const uint8_t *levels, size_t width, size_t height) {
@@ -112,17 +96,17 @@ INLINE int32_t mean_level(const uint8_t *levels, size_t width, size_t height) {
 }
 
 INLINE void brightness(const Canvas *canvas, float factor) {
-    blend_with_level(canvas->planes, 3 * area_of(canvas), 0, factor);
+    canvas->passes->blend(canvas->planes, 3 * area_of(canvas), NULL, 0, factor);
 }
 
 INLINE void contrast(const Canvas *canvas, float factor) {
     int32_t mean = mean_level(make_luma(canvas), canvas->width, canvas->height);
-    blend_with_level(canvas->planes, 3 * area_of(canvas), mean, factor);
+    canvas->passes->blend(canvas->planes, 3 * area_of(canvas), NULL, mean, factor);
 }
 
 INLINE void saturation(const Canvas *canvas, float factor) {
     const uint8_t *luma = make_luma(canvas);
-    for (size_t c = 0; c < 3; c++) blend_with_plane(plane(canvas, c), area_of(canvas), luma, factor);
+    for (size_t c = 0; c < 3; c++) canvas->passes->blend(plane(canvas, c), area_of(canvas), luma, 0, factor);
 }
 
 INLINE void grey(const Canvas *canvas) {
@@ -245,7 +229,7 @@ INLINE void smooth(const uint8_t *restrict in, size_t width, size_t height, uint
 INLINE void sharpness(const Canvas *canvas, float factor) {
     for (size_t c = 0; c < 3; c++) {
         smooth(plane(canvas, c), canvas->width, canvas->height, canvas->spare);
-        blend_with_plane(plane(canvas, c), area_of(canvas), canvas->spare, factor);
+        canvas->passes->blend(plane(canvas, c), area_of(canvas), canvas->spare, 0, factor);
     }
 }
 

@@ -111,4 +111,22 @@ static void store_runs(const Format *format, const uint8_t *row, size_t count, s
 
 static void finish(void) {}
 
-const Passes portable_passes = {"portable C", across, down, store_planes, store_runs, finish, &portable_painter};
+static inline uint8_t blended(float base, float level, float factor) {
+    int32_t result = (int32_t)(base + factor * (level - base));
+    return MIN(MAX(result, 0), 255);
+}
+
+static void blend(uint8_t *levels, size_t count, const uint8_t *plane, uint8_t constant, float factor) {
+    if (plane)
+        for (size_t i = 0; i < count; i++) levels[i] = blended(plane[i], levels[i], factor);
+    else
+        for (size_t i = 0; i < count; i++) levels[i] = blended(constant, levels[i], factor);
+}
+
+static void luma(const uint8_t *planes, size_t stride, size_t count, uint8_t *out) {
+    const uint8_t *red = planes, *green = red + stride, *blue = green + stride;
+    for (size_t i = 0; i < count; i++) out[i] = (19595 * red[i] + 38470 * green[i] + 7471 * blue[i] + 32768) >> 16;
+}
+
+const Passes portable_passes = {
+    "portable C", across, down, store_planes, store_runs, finish, blend, luma, &portable_painter};

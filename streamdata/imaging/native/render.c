@@ -82,11 +82,11 @@ static void onto_canvas(const void *owner, const uint8_t *row, size_t y) {
     place->painter->put_row(place->canvas, row, place->width, place->left, place->top + y);
 }
 
-static bool make_canvas(size_t width, size_t height, Scratch *scratch, Canvas *canvas) {
+static bool make_canvas(const Passes *passes, size_t width, size_t height, Scratch *scratch, Canvas *canvas) {
     size_t bytes = (3 * width * height + 2 * SLACK) / SLACK * SLACK;
     uint8_t *memory = reserve(scratch, 2 * bytes + line_bytes(MAX(width, height)));
     if (!memory) return false;
-    *canvas = (Canvas){width, height, memory, memory + bytes, memory + 2 * bytes};
+    *canvas = (Canvas){passes, width, height, memory, memory + bytes, memory + 2 * bytes};
     return true;
 }
 
@@ -107,7 +107,7 @@ static bool render_on_canvas(const Output *output, const Pixels *pixels, const V
     const Geometry *geometry = &view->geometries[row];
     Geometry visible = visible_part(*geometry);
     Canvas canvas;
-    if (!make_canvas(geometry->x.size, geometry->y.size, &workspace->canvas, &canvas)) return false;
+    if (!make_canvas(output->passes, geometry->x.size, geometry->y.size, &workspace->canvas, &canvas)) return false;
     if (is_padded(geometry)) {
         size_t area = canvas.width * canvas.height;
         for (int c = 0; c < 3; c++) memset(canvas.planes + c * area, view->fill[c], area);
