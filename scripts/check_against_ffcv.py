@@ -67,7 +67,8 @@ def our_half(photos: Path, scratch: Path) -> None:
     from torchvision.datasets import ImageFolder
 
     from streamdata import open_dataset, write_ffcv_dataset
-    from streamdata.datasets.source import read_rows
+    from streamdata.datasets.dataset import blend_of
+    from streamdata.datasets.reading import read_rows
 
     (scratch / "images/all").mkdir(parents=True)
     for path in sorted(photos.iterdir())[:60]:
@@ -82,7 +83,7 @@ def our_half(photos: Path, scratch: Path) -> None:
 
     for path in sorted(scratch.glob("*.beton")):
         theirs, data, raw = np.load(f"{path}.npz"), open_dataset(path), 0
-        records = read_rows(data._blend.rows(np.arange(len(data))), ("image", "label"), by_range=False)
+        records = read_rows(blend_of(data).rows(np.arange(len(data))), ("image", "label"), by_range=False)
         assert [label for _, (_, label) in records] == [int(label) for label in theirs] == [label for _, label in pairs]
         for (_, (stored, label)), (original, _) in zip(records, pairs):
             if isinstance(stored, np.ndarray):

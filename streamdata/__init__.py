@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from streamdata.datasets.opening import open_dataset as open_dataset
     from streamdata.errors import DataError as DataError
     from streamdata.errors import DataWarning as DataWarning
+    from streamdata.errors import SampleError as SampleError
     from streamdata.export.ffcv import write_ffcv_dataset as write_ffcv_dataset
+    from streamdata.fields.field import Field as Field
+    from streamdata.fields.field import OneOf as OneOf
     from streamdata.imaging.augment import ColorJitter as ColorJitter
     from streamdata.imaging.augment import GaussianBlur as GaussianBlur
     from streamdata.imaging.augment import Grayscale as Grayscale
@@ -48,11 +51,13 @@ _HOMES = {
     "DataError": "errors",
     "DataWarning": "errors",
     "Dataset": "datasets.dataset",
+    "Field": "fields.field",
     "GaussianBlur": "imaging.augment",
     "Grayscale": "imaging.augment",
     "ImageTransform": "imaging.transform",
     "ImagenetFfcvDataModule": "recipes.lightning",
     "Loader": "loading.loader",
+    "OneOf": "fields.field",
     "Order": "order.settings",
     "Pad": "imaging.crops",
     "RandAugment": "imaging.augment",
@@ -62,6 +67,7 @@ _HOMES = {
     "ResolutionRamp": "imaging.ramp",
     "Solarize": "imaging.augment",
     "Squash": "imaging.crops",
+    "SampleError": "errors",
     "apply_transform": "pipes.transform",
     "build_dataloader": "recipes.clip",
     "build_datapipe": "recipes.datapipe",

@@ -60,10 +60,16 @@ class SampleError(DataError):
 
 
 class MissingFieldError(SampleError):
-    def __init__(self, field: str) -> None:
-        super().__init__(f"it has no {field}")
-        self.args = (field,)  # What pickle calls the class with.
-        self.field = field
+    """A sample has none of the sources that a field could be read from."""
+
+    def __init__(self, *sources: str) -> None:
+        super().__init__(f"it has no {' or '.join(sources)}")
+        self.args = sources  # What pickle calls the class with.
+        self.sources = sources
+
+
+class BatchTimeoutError(DataError, TimeoutError):
+    """A batch took longer than the loader's `timeout`."""
 
 
 class DataWarning(UserWarning):

@@ -19,6 +19,7 @@ LAYERS = [
     "datasets",
     "imaging",
     "fields",
+    "workers",
     "loading",
     "pipes",
     "export",

@@ -7,12 +7,12 @@ import torch
 
 from benchmarks.contenders import SIZE, Job
 from streamdata import CenterCrop, ImageTransform, Loader, RandomResizedCrop, open_dataset
-from streamdata.loading import pipeline
+from streamdata.loading import executor
 
 
 def make_loader(job: Job) -> Loader:
     options, is_random = job.options, job.crop == "random"
-    pipeline.MOST_THREADS = options.get("most_threads", pipeline.MOST_THREADS)
+    executor.MOST_THREADS = options.get("most_threads", executor.MOST_THREADS)
     views = [
         ImageTransform(
             size,

@@ -68,7 +68,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--shuffle", action="store_true", help="mix the images, so that a shard is not of one class or topic")
     add("--seed", type=int, help="of the shuffle, which it implies (default: 0)")
 
-    add = command("bench", "bench", "Time the loader on a dataset, and say whether reading or decoding limits it.")
+    add = command("bench", "bench", "Time a dataset, or your own loader (module:function), and name the limit.")
     add("--seconds", type=_positive, default=5, help="for each of three measurements (default: 5)")
     add("--batch-size", type=_positive, default=256, metavar="N", help="default: 256")
     add("--size", **size)

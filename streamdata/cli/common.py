@@ -11,12 +11,12 @@ from streamdata.datasets.dataset import Dataset
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import Catalog
 from streamdata.discovery.listing import ShardListing, list_shards
+from streamdata.discovery.registry import Entry
 from streamdata.export.parallel import map_in_order
-from streamdata.formats.fields import Places
 from streamdata.imaging.crops import CenterCrop, RandomResizedCrop
 from streamdata.imaging.transform import ImageTransform
 from streamdata.loading import host
-from streamdata.loading.children import prepare_worker, start_context
+from streamdata.workers.children import prepare_worker, start_context
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,12 +26,12 @@ def dataset_of(args: Namespace) -> Dataset:
     return open_dataset(args.dataset, root=args.root, split=args.split, registry=args.registry)
 
 
-def listings_of(args: Namespace, *, use_index: bool) -> Iterator[tuple[ShardListing, Places]]:
+def listings_of(args: Namespace, *, use_index: bool) -> Iterator[tuple[ShardListing, Entry]]:
     """The shards without counting them, so that one which is damaged does not hide the rest."""
     catalog = Catalog(args.root, args.registry, None)
     for entry in catalog.plain_entries(args.dataset):
         for location in catalog.locations(entry):
-            yield list_shards(location, args.split or entry.split, all_splits=True, use_index=use_index), entry.places
+            yield list_shards(location, args.split or entry.split, all_splits=True, use_index=use_index), entry
 
 
 def transform_of(args: Namespace, **options: Any) -> ImageTransform:

@@ -11,8 +11,9 @@ from streamdata.discovery.listing import ShardListing
 from streamdata.discovery.location import FFCV_NAME, TAR_NAME
 from streamdata.errors import ConfigError, ShardError
 from streamdata.shards.index import current_table
+from streamdata.shards.shard import Shard
 from streamdata.shards.stored_index import FILE_NAME, Row, StoredIndex, write_index
-from streamdata.shards.tar_shard import TarShard
+from streamdata.shards.table import Table
 from streamdata.storage.cache import Cache
 
 
@@ -28,18 +29,18 @@ def run(args: Namespace) -> Report:
         )
 
     damaged, stored, shard_count, samples, scanned = [], [], 0, 0, 0
-    for found, places in listings:
+    for found, entry in listings:
         shards, faults = [], []
         for name in found.names:
             try:
-                shards += [shard for shard in [found.shard(name, places, Cache())] if isinstance(shard, TarShard)]
+                shards += [shard for shard in [found.shard(name, entry.rule, Cache())] if shard.is_tar]
             except ShardError as error:
                 faults.append(str(error))
         results = for_each_shard(args, _index, shards)
         faults += [result for result in results if isinstance(result, str)]
         done = {shard: result for shard, result in zip(shards, results) if not isinstance(result, str)}
         shard_count += len(done)
-        samples += sum(row.samples for row, _ in done.values())
+        samples += sum(row.counts.under(entry.rule) for row, _ in done.values())
         scanned += sum(is_new for _, is_new in done.values())
         damaged += faults
         # An index that lacked a damaged shard would hide it from those who cannot list the folder.
@@ -56,17 +57,24 @@ def run(args: Namespace) -> Report:
     return Report(facts, lines, found_faults=bool(damaged))
 
 
-def _index(shard: TarShard) -> tuple[Row, bool] | str:
+def _index(shard: Shard) -> tuple[Row, bool] | str:
     """The shard's row and whether it had to be scanned, or what is wrong with it."""
     try:
         is_new = current_table(shard.file) is None
-        table = shard.count_by_scanning()
+        table = _scanned_table(shard)
     except ShardError as error:
         return str(error)
     return Row.of(table), is_new
 
 
-def _store(path: Path, found: ShardListing, rows: dict[TarShard, Row]) -> None:
+def _scanned_table(shard: Shard) -> Table:
+    shard.scan()
+    table = current_table(shard.file)
+    assert table
+    return table
+
+
+def _store(path: Path, found: ShardListing, rows: dict[Shard, Row]) -> None:
     """Keeps what an earlier index has of the folder's other shards, such as another split."""
     new = {shard.file.name: shard for shard in rows}
     earlier, kept = None, {}
@@ -74,7 +82,7 @@ def _store(path: Path, found: ShardListing, rows: dict[TarShard, Row]) -> None:
         with suppress(ConfigError):
             earlier = StoredIndex(found.folder, FILE_NAME)
             kept = {name: row for name, row in earlier.rows.items() if name not in new and _exists(found, name)}
-    tables = chain((earlier.table(name) for name in kept if earlier), (s.count_by_scanning() for s in new.values()))
+    tables = chain((earlier.table(name) for name in kept if earlier), map(_scanned_table, new.values()))
     write_index(path, kept | {name: rows[shard] for name, shard in new.items()}, tables)
 
 

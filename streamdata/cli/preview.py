@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from streamdata.cli.common import dataset_of, transform_of
 from streamdata.cli.report import Report
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.dataset import Dataset
+from streamdata.datasets.dataset import Dataset, blend_of, with_blend
 from streamdata.datasets.source import concatenate
 from streamdata.errors import DataError, printable
 from streamdata.loading.loader import Loader
@@ -44,7 +44,7 @@ def run(args: Namespace) -> Report:
     if not keys:
         key, cause = loader.bad_samples[0]
         raise DataError(f"There is nothing to draw: every sample taken is bad, such as {key}: {cause}.")
-    end_to_end = data._like(Blend([concatenate(data._blend.sources)]))  # What `index` counts through in a mix.
+    end_to_end = with_blend(data, Blend([concatenate(blend_of(data).sources)]))  # What `index` counts through in a mix.
     captions = [_caption(end_to_end, index) for index in indices.tolist()]
     with write_output(path) as file:
         _sheet(images, captions).save(file, format)

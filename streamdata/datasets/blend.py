@@ -1,11 +1,13 @@
 """Sources with their shares of an epoch. A plain dataset is a blend of one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from streamdata.datasets.reading import Row
 from streamdata.datasets.source import Source
 from streamdata.errors import whole_number
 from streamdata.order.hashing import Ints
@@ -22,30 +24,39 @@ class Shares:
     length: int | None = None
 
     def quotas(self, sizes: Sequence[int]) -> list[int]:
+        """How many samples of an epoch each source gets."""
         if self.weights is not None and self.repeats is not None:
             raise ValueError("A mix takes weights or repeats, not both.")
-        name, numbers = ("repeats", self.repeats) if self.weights is None else ("weights", self.weights)
-        if numbers is None:
-            numbers = (1,) * len(sizes)
-        if len(numbers) != len(sizes):
-            raise ValueError(f"There are {len(numbers)} {name} for {len(sizes)} datasets. Give one for each.")
-        if not all(0 <= number < math.inf for number in numbers) or not any(numbers):
-            raise ValueError(f"{name} must be finite, not negative, and not all zero: {list(numbers)}.")
         length = None if self.length is None else whole_number("length", self.length, 1)
-        if self.weights is None:
-            wanted = [repeat * size for repeat, size in zip(numbers, sizes)]
-            return apportion(wanted, length) if length and any(wanted) else [round(count) for count in wanted]
-        for at, (weight, size) in enumerate(zip(numbers, sizes)):
-            if weight and not size:
-                raise ValueError(f"Dataset {at} of the mix is empty, so it cannot have a weight of {weight}.")
-        return apportion(numbers, length or sum(sizes))
+
+        if self.weights is not None:
+            _check_shares("weights", self.weights, sizes)
+            for number, (weight, size) in enumerate(zip(self.weights, sizes)):
+                if weight and not size:
+                    raise ValueError(f"Dataset {number} of the mix is empty, so it cannot have a weight of {weight}.")
+            return apportion(self.weights, length or sum(sizes))
+
+        repeats = (1,) * len(sizes) if self.repeats is None else self.repeats
+        _check_shares("repeats", repeats, sizes)
+        wanted = [repeat * size for repeat, size in zip(repeats, sizes)]
+        if length and any(wanted):
+            return apportion(wanted, length)
+        return [round(count) for count in wanted]
+
+
+def _check_shares(name: str, shares: Sequence[float], sizes: Sequence[int]) -> None:
+    if len(shares) != len(sizes):
+        raise ValueError(f"There are {len(shares)} {name} for {len(sizes)} datasets. Give one for each.")
+    if not all(0 <= share < math.inf for share in shares) or not any(shares):
+        raise ValueError(f"{name} must be finite, not negative, and not all zero: {list(shares)}.")
 
 
 class Blend:
-    """Samples are numbered through the sources, one after another."""
+    """A *sample* is a number that counts through the sources, one after another."""
 
     def __init__(self, sources: Sequence[Source], shares: Shares | None = None) -> None:
-        self.sources, self.shares = list(sources), shares
+        self.sources = list(sources)
+        self.shares = shares
         self.sizes = [len(source) for source in sources]
         self.quotas = shares.quotas(self.sizes) if shares else self.sizes
         self.starts = np.cumsum([0, *self.sizes])
@@ -53,6 +64,18 @@ class Blend:
     def __len__(self) -> int:
         """The length of an epoch."""
         return sum(self.quotas)
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for source in self.sources for shard in source.shards]
+
+    @property
+    def uses_cache(self) -> bool:
+        return any(source.uses_cache for source in self.sources)
+
+    def bare_names(self) -> set[str]:
+        """The sources that are neither named ones nor members with an extension."""
+        return {name for shard in self.shards for name in shard.typed_members}
 
     def in_dataset_order(self, positions: Ints) -> Ints:
         """The samples at some positions of an unshuffled epoch."""
@@ -64,17 +87,34 @@ class Blend:
     def source_of(self, samples: Ints) -> Ints:
         return np.searchsorted(self.starts, samples, side="right") - 1
 
-    def without_skipped(self, samples: Ints) -> Ints:
-        """Takes samples of one source."""
-        at = int(self.source_of(samples[0]))
-        source = self.sources[at]
-        return samples[~source.is_skipped[source.find(samples - self.starts[at])[0]]]
+    def by_source(self, samples: Ints) -> Iterator[tuple[Source, Ints, Ints]]:
+        """Yields each source that has some of the samples, which of them those are, and their indices in it."""
+        if len(self.sources) == 1:
+            yield self.sources[0], np.arange(len(samples)), samples
+            return
+        owners = self.source_of(samples)
+        for number in np.unique(owners).tolist():
+            where = np.flatnonzero(owners == number)
+            yield self.sources[number], where, samples[where] - self.starts[number]
 
-    def rows(self, samples: Ints) -> list[tuple[Shard, int]]:
+    def rows(self, samples: Ints) -> list[Row]:
         if len(self.sources) == 1:
             return self.sources[0].rows(samples)
-        owners = self.source_of(samples)
-        found = {
-            at: iter(self.sources[at].rows(samples[owners == at] - self.starts[at])) for at in set(owners.tolist())
-        }
-        return [next(found[at]) for at in owners.tolist()]
+        rows: dict[int, Row] = {}
+        for source, where, indices in self.by_source(samples):
+            rows.update(zip(where.tolist(), source.rows(indices)))
+        return [rows[place] for place in range(len(samples))]
+
+    def shards_of(self, samples: Ints) -> list[Shard]:
+        """Each once, and none that is skipped."""
+        shards = []
+        for source, _, indices in self.by_source(samples):
+            numbers = np.unique(source.find(indices)[0])
+            shards += [source.shards[number] for number in numbers[~source.is_skipped[numbers]]]
+        return shards
+
+    def is_skipped(self, samples: Ints) -> NDArray[np.bool_]:
+        is_skipped = np.zeros(len(samples), bool)
+        for source, where, indices in self.by_source(samples):
+            is_skipped[where] = source.is_skipped[source.find(indices)[0]]
+        return is_skipped

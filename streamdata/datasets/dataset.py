@@ -1,84 +1,90 @@
 """The dataset that users hold, and mixing."""
 
 import operator
+import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from streamdata.datasets.blend import Blend, Shares
 from streamdata.datasets.keep_list import select_keys, warn_of_unsearched
-from streamdata.datasets.source import concatenate, read_rows
+from streamdata.datasets.reading import read_records
+from streamdata.datasets.source import concatenate
 from streamdata.errors import MissingFieldError, SampleError, warn
-from streamdata.formats.fields import NAMED_FIELDS
-from streamdata.formats.images import decode_image
+from streamdata.formats.decoders import EncodedImage
+from streamdata.formats.sources import NAMED_SOURCES
 from streamdata.order.hashing import Ints
 
 
 class Dataset:
     """Samples that can be read in any order. `open_dataset` and `mix` make these.
 
-    `classes` and `templates` are the class names and prompts beside the shards, or None.
+    Example:
+        >>> data = open_dataset("cc3m", root="data")
+        >>> caption = data[0]["text"]
+        >>> held_out_and_more = data[:10] + data[-10:]
+
+    Attributes:
+        classes: The class names beside the shards, or None.
+        templates: The prompts beside the shards, or None.
     """
 
     def __init__(self, blend: Blend, classes: list[str] | None = None, templates: list[str] | None = None) -> None:
-        self._blend, self.classes, self.templates = blend, classes, templates
+        self._blend = blend
+        self.classes = classes
+        self.templates = templates
 
     def __len__(self) -> int:
         return len(self._blend)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        """Every field that a sample has, by the names that `Loader` takes. The image is an RGB PIL image."""
-        position = operator.index(index)
-        sample = self._blend.in_dataset_order(self._positions([position]))
-        [(shard, row)] = rows = self._blend.rows(sample)
-        item: dict[str, Any] = {"key": shard.key(row), "index": int(sample[0])}
-        for field in dict.fromkeys([*NAMED_FIELDS, *shard.fields(row)]):
-            [(key, values)] = read_rows(rows, (field,), by_range=True)
-            try:
-                if isinstance(values, SampleError):
-                    raise values
-                item[field] = decode_image(values[0]) if field == "image" else values[0]
-            except SampleError as error:
-                if field == "image" and not isinstance(error, MissingFieldError):
-                    raise SampleError(f"{key} is bad: {error}.") from None
-        return item
+    @overload
+    def __getitem__(self, index: int) -> dict[str, Any]: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Dataset": ...
+
+    def __getitem__(self, index: int | slice) -> "dict[str, Any] | Dataset":
+        """Every field that a sample has, by the names that `Loader` takes; or the dataset of a slice.
+
+        The image is an RGB PIL image. Raises `SampleError` if it cannot be decoded.
+        """
+        if isinstance(index, slice):
+            return self.select(np.arange(*index.indices(len(self))))
+        positions = as_positions([operator.index(index)], len(self))
+        return _read_whole_sample(self._blend, self._blend.in_dataset_order(positions))
+
+    def __add__(self, other: "Dataset") -> "Dataset":
+        """One after the other, as a list given to `open_dataset` is. With a mix, it is a mix of the two."""
+        if not isinstance(other, Dataset):
+            return NotImplemented
+        return chain([self, other])
 
     def __repr__(self) -> str:
-        shards = sum(len(source.shards) for source in self._blend.sources)
-        return f"<Dataset of {len(self):,} samples in {shards:,} shards>"
+        return f"<Dataset of {len(self):,} samples in {len(self._blend.shards):,} shards>"
 
     def select(self, indices: Iterable[int]) -> "Dataset":
-        """The samples at `indices`, in that order; or where a mask of booleans is true."""
+        """The samples at `indices`, in that order; or where a mask of booleans is true.
+
+        Raises `IndexError` for an index outside the dataset.
+        """
         for source in self._blend.sources:
             warn_of_unsearched(source, source.unsearched)
-            for shown in (shard.file.shown for shard in source.skipped.values() if not shard.is_counted):
-                warn(
-                    f"Nothing says how many samples {shown} held, so the indices after it have moved. "
-                    f"To keep them, give its count: skip_shards={{{shown!r}: count}}."
-                )
-        samples = self._blend.in_dataset_order(self._positions(indices))
-        return self._like(Blend([concatenate(self._blend.sources).select(samples)]))
+            for shard in source.skipped.values():
+                if not shard.is_counted:
+                    warn(
+                        f"Nothing says how many samples {shard.file.shown} held, so the indices after it have "
+                        f"moved. To keep them, give its count: skip_shards={{{shard.file.shown!r}: count}}."
+                    )
+        samples = self._blend.in_dataset_order(as_positions(indices, len(self)))
+        return with_blend(self, Blend([concatenate(self._blend.sources).select(samples)]))
 
     def select_keys(self, keys: Iterable[str]) -> "Dataset":
         """The samples that `keys` name, in dataset order: by whole key, key relative to the root, or stem.
 
-        A mix keeps its weights or repeats.
+        A mix keeps its weights or repeats. Raises `DataError` if no key matches.
         """
-        return self._like(Blend(select_keys(self._blend.sources, keys), self._blend.shares))
-
-    def _like(self, blend: Blend) -> "Dataset":
-        return Dataset(blend, self.classes, self.templates)
-
-    def _positions(self, indices: Iterable[int]) -> Ints:
-        array, length = np.asarray(indices if hasattr(indices, "__array__") else list(indices)), len(self)
-        if array.dtype == bool and array.shape == (length,):
-            return np.flatnonzero(array)
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise TypeError(f"Indices are a flat sequence of integers, or a mask of {length:,} booleans.")
-        if (outside := array[(array >= length) | (array < -length)]).size:
-            raise IndexError(f"Index {outside[0]:,} is outside this dataset of {length:,} samples.")
-        return array.astype(np.int64) % max(1, length)
+        return with_blend(self, Blend(select_keys(self._blend.sources, keys), self._blend.shares))
 
 
 def mix(
@@ -90,36 +96,111 @@ def mix(
 ) -> Dataset:
     """Interleaves datasets evenly, by their shares of an epoch or by how often each is seen in one.
 
-    An epoch has `length` samples: by default the sum of the datasets' lengths, times their `repeats`.
     A dataset's samples come again only after all of them have had their turn, across epochs.
+
+    Example:
+        >>> blend = mix([open_dataset("cc3m", root="data"), open_dataset("coco", root="data")], weights=[7, 3])
+
+    Args:
+        weights: Each dataset's share of an epoch.
+        repeats: In place of weights, how often each dataset is seen in an epoch.
+        length: Of an epoch. By default the sum of the datasets' lengths, times their `repeats`.
+
+    Returns:
+        A dataset whose length is that of an epoch.
+
+    Raises:
+        ValueError: If the shares are negative, all zero, or not one for each dataset.
     """
-    datasets = [] if isinstance(datasets, Dataset) else list(datasets)
-    if not datasets or not all(isinstance(dataset, Dataset) for dataset in datasets):
+    is_a_list = not isinstance(datasets, Dataset)
+    datasets = [as_dataset(dataset, "mix") for dataset in datasets] if is_a_list else []
+    if not datasets:
         raise TypeError("mix takes a list of datasets from open_dataset.")
     shares = Shares(_as_floats(weights), _as_floats(repeats), length)
-    blends = [dataset._blend for dataset in datasets]
-    if any(blend.shares for blend in blends):  # A mix of mixes is one mix of all their sources.
-        quotas = shares.quotas([len(blend) for blend in blends])
-        inner = [quota * part / max(1, len(blend)) for blend, quota in zip(blends, quotas) for part in blend.quotas]
-        shares = Shares(weights=tuple(inner), length=sum(quotas))
-    return _combined(datasets, Blend([source for blend in blends for source in blend.sources], shares))
+    blends = [blend_of(dataset) for dataset in datasets]
+    if any(blend.shares for blend in blends):
+        shares = _flattened(shares, blends)
+    sources = [source for blend in blends for source in blend.sources]
+    return _combined(datasets, Blend(sources, shares))
 
 
 def chain(datasets: Sequence[Dataset]) -> Dataset:
     """One dataset after another. A mix has no fixed samples to lay out, so with one this mixes."""
     if len(datasets) == 1:
         return datasets[0]
-    if any(dataset._blend.shares for dataset in datasets):
+    blends = [blend_of(dataset) for dataset in datasets]
+    if any(blend.shares for blend in blends):
         return mix(datasets)
-    return _combined(datasets, Blend([concatenate([dataset._blend.sources[0] for dataset in datasets])]))
+    return _combined(datasets, Blend([concatenate([blend.sources[0] for blend in blends])]))
+
+
+def blend_of(dataset: Dataset) -> Blend:
+    """What the rest of the library works with. It is a function so that `Dataset` shows users none of it."""
+    return dataset._blend
+
+
+def with_blend(dataset: Dataset, blend: Blend) -> Dataset:
+    return Dataset(blend, dataset.classes, dataset.templates)
+
+
+def as_dataset(dataset: Any, taker: str) -> Dataset:
+    """Ours, also from within torch's `Subset`, which `random_split` gives, and its `ConcatDataset`."""
+    if isinstance(dataset, Dataset):
+        return dataset
+    torch_data = sys.modules.get("torch.utils.data")  # If it is not imported, this is none of its classes.
+    if torch_data and type(dataset) is torch_data.Subset:
+        return as_dataset(dataset.dataset, taker).select(dataset.indices)
+    if torch_data and type(dataset) is torch_data.ConcatDataset:
+        return chain([as_dataset(part, taker) for part in dataset.datasets])
+    raise TypeError(f"{taker} takes a dataset from open_dataset or mix, not {type(dataset).__name__}.")
+
+
+def as_positions(indices: Iterable[int], length: int) -> Ints:
+    """From indices that may count from the end, or from a mask."""
+    array = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
+    if array.dtype == bool and array.shape == (length,):
+        return np.flatnonzero(array)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"Indices are a flat sequence of integers, or a mask of {length:,} booleans.")
+    outside = array[(array >= length) | (array < -length)]
+    if outside.size:
+        raise IndexError(f"Index {outside[0]:,} is outside this dataset of {length:,} samples.")
+    return array.astype(np.int64) % max(1, length)
+
+
+def _read_whole_sample(blend: Blend, samples: Ints) -> dict[str, Any]:
+    [(bound, row)] = blend.rows(samples)
+    entry = bound.shard.entry(row)
+    item: dict[str, Any] = {"key": entry.key, "index": int(samples[0])}
+    for source in dict.fromkeys([*NAMED_SOURCES, *entry.members]):
+        [record] = read_records([(bound, row)], (source,), by_range=True)  # One by one: a bad member spoils no other.
+        try:
+            value = record.value(0, source)
+            item[source] = value.decode() if isinstance(value, EncodedImage) else value
+        except SampleError as error:
+            if source == "image" and not isinstance(error, MissingFieldError):
+                raise SampleError(f"{entry.key} is bad: {error}.") from None
+    return item
+
+
+def _flattened(shares: Shares, blends: Sequence[Blend]) -> Shares:
+    """A mix of mixes is one mix of all their sources."""
+    quotas = shares.quotas([len(blend) for blend in blends])
+    weights = []
+    for blend, quota in zip(blends, quotas):
+        weights += [quota * part / max(1, len(blend)) for part in blend.quotas]
+    return Shares(weights=tuple(weights), length=sum(quotas))
 
 
 def _combined(datasets: Sequence[Dataset], blend: Blend) -> Dataset:
     """Class names mean something for the whole only if the parts agree on them."""
-    first = datasets[0]
-    classes = first.classes if all(other.classes == first.classes for other in datasets) else None
-    templates = first.templates if all(other.templates == first.templates for other in datasets) else None
-    return Dataset(blend, classes, templates)
+    combined = Dataset(blend, datasets[0].classes, datasets[0].templates)
+    for dataset in datasets:
+        if dataset.classes != combined.classes:
+            combined.classes = None
+        if dataset.templates != combined.templates:
+            combined.templates = None
+    return combined
 
 
 def _as_floats(numbers: Sequence[float] | None) -> tuple[float, ...] | None:

@@ -10,7 +10,8 @@ from streamdata.datasets.source import Source
 from streamdata.order.hashing import Ints
 from streamdata.storage.files import digest
 
-Identity = list[dict[str, Any]]
+SourceIdentity = dict[str, Any]
+Identity = list[SourceIdentity]
 
 # In the order in which one difference explains the later ones.
 _ASPECTS = {
@@ -20,30 +21,29 @@ _ASPECTS = {
     "counts": "the samples are spread differently over the shards",
     "selected": "a subset of {:,} samples there, and of {:,} here",
     "subset": "the subset holds other samples, or has another order",
-    "quota": "{:,} samples in an epoch there, and {:,} here",
 }
 
 
 def identify(blend: Blend) -> Identity:
-    return [_identify(source, quota) for source, quota in zip(blend.sources, blend.quotas)]
+    return [identify_source(source) | {"quota": quota} for source, quota in zip(blend.sources, blend.quotas)]
 
 
-def _identify(source: Source, quota: int) -> dict[str, Any]:
-    selection, skipped = source.selection, source.skipped
+def identify_source(source: Source) -> SourceIdentity:
+    selection = source.selection
     identity = {
         "shards": len(source.shards),
         "names": digest(*(shard.file.name for shard in source.shards)),
-        "samples": int(source.starts[-1]),
+        "samples": source.stored_samples,
         "counts": _fingerprint(source.counts),
         "selected": len(source),
         "subset": None if selection is None else _fingerprint(selection),
-        "quota": quota,
-        "skipped": {str(at): shard.count for at, shard in skipped.items()},
+        "skipped": {str(number): shard.count for number, shard in source.skipped.items()},
+        "grouping": min(shard.grouping for shard in source.shards),
     }
-    if selection is not None and np.all(selection[:-1] < selection[1:]):  # As a keep-list selects.
-        spread = np.diff(np.searchsorted(selection, source.starts))
-        identity["spread"] = _fingerprint(spread)
-        identity["selected_in_skipped"] = {str(at): int(spread[at]) for at in skipped}
+    if selection is not None and np.all(selection[:-1] < selection[1:]):  # As a keep-list or a filter selects.
+        selected_in_each = np.diff(np.searchsorted(selection, source.starts))
+        identity["spread"] = _fingerprint(selected_in_each)
+        identity["selected_in_skipped"] = {str(number): int(selected_in_each[number]) for number in source.skipped}
         identity["has_guesses"] = bool(source.unsearched)
     return identity
 
@@ -52,16 +52,24 @@ def differences(there: Identity, here: Identity) -> list[str]:
     if len(there) != len(here):
         return [f"{len(there)} dataset(s) in the mix there, and {len(here)} here"]
     found = []
-    for at, (theirs, ours) in enumerate(zip(there, here)):
-        where = f"dataset {at} of the mix: " if len(here) > 1 else ""
-        differing = [aspect for aspect in _ASPECTS if theirs[aspect] != ours[aspect]]
-        # Which samples of a lost shard a keep-list took cannot be known, but how many of each shard can.
-        if (theirs.get("has_guesses") or ours.get("has_guesses")) and theirs.get("spread") == ours.get("spread"):
-            differing = [aspect for aspect in differing if aspect != "subset"]
-        if differing:
-            aspect = differing[0]
-            found.append(where + _ASPECTS[aspect].format(theirs[aspect], ours[aspect]))
+    for number, (theirs, ours) in enumerate(zip(there, here)):
+        difference = source_difference(theirs, ours)
+        if not difference and theirs["quota"] != ours["quota"]:
+            difference = f"{theirs['quota']:,} samples in an epoch there, and {ours['quota']:,} here"
+        if difference:
+            found.append(f"dataset {number} of the mix: {difference}" if len(here) > 1 else difference)
     return found
+
+
+def source_difference(there: SourceIdentity, here: SourceIdentity) -> str | None:
+    """The first, apart from the source's share of an epoch."""
+    # Which samples of a lost shard a keep-list took cannot be known, but how many of each shard can.
+    has_guesses = there.get("has_guesses") or here.get("has_guesses")
+    is_subset_close_enough = has_guesses and there.get("spread") == here.get("spread")
+    for aspect, description in _ASPECTS.items():
+        if there[aspect] != here[aspect] and not (aspect == "subset" and is_subset_close_enough):
+            return description.format(there[aspect], here[aspect])
+    return None
 
 
 def _fingerprint(numbers: Ints) -> str:

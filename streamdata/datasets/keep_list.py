@@ -7,7 +7,7 @@ import numpy as np
 
 from streamdata.datasets.source import Source
 from streamdata.errors import DataError, warn
-from streamdata.shards.skipped_shard import SkippedShard
+from streamdata.shards.shard import Shard
 from streamdata.storage.patterns import after_slashes
 
 
@@ -15,33 +15,14 @@ def select_keys(sources: Sequence[Source], keys: Iterable[str]) -> list[Source]:
     """A key may be whole, or lack any of its leading folders, down to the bare stem."""
     if isinstance(keys, str | bytes | os.PathLike):
         raise TypeError("select_keys takes many keys. For a file of them, pass its lines.")
-    wanted = {_as_text(key) for key in keys} - {""}
-    folders = {key[:end] for key in {key.rpartition("/")[0] + "/" for key in wanted} for end in after_slashes(key)}
-    found: set[str] = set()
-    selected = []
-    for source in sources:
-        kept, unsearched = np.zeros(source.starts[-1], bool), []
-        for number, (shard, start) in enumerate(zip(source.shards, source.starts.tolist())):
-            paths = (f"{shard.file.shown}/", f"{shard.file.folder.identify(shard.file.name)}/")
-            prefixes = {path[cut:] for path in paths for cut in (0, *after_slashes(path))} & folders
-            stems = list(shard.stems())
-            unsearched += [number] if isinstance(shard, SkippedShard) and not stems else []
-            for prefix in ("", *prefixes):
-                rows = [row for row, stem in enumerate(stems) if prefix + stem in wanted]
-                kept[start + np.array(rows, np.int64)] = True
-                found.update(prefix + stems[row] for row in rows)
-        if source.selection is None:
-            selected.append(Source(source.shards, np.flatnonzero(kept), unsearched))
-        else:
-            warn_of_unsearched(source, unsearched)
-            selected.append(source.select(np.flatnonzero(kept[source.selection])))
+    keep_list = _KeepList(keys)
+    selected = [_select(source, keep_list) for source in sources]
 
-    if unmatched := wanted - found:
-        problem = f"{len(unmatched):,} of {len(wanted):,} keys match no sample, such as {min(unmatched)!r}."
-        if not found:
-            shards = (shard for source in sources for shard in source.shards if not isinstance(shard, SkippedShard))
-            example = next((shard.key(0) for shard in shards if shard.count), "<shard>/<stem>")
-            raise DataError(f"{problem}", f"Keys here look like {example!r}; leading folders may be left out.")
+    unmatched = keep_list.wanted - keep_list.found
+    if unmatched:
+        problem = f"{len(unmatched):,} of {len(keep_list.wanted):,} keys match no sample, such as {min(unmatched)!r}."
+        if not keep_list.found:
+            raise DataError(problem, f"Keys here look like {_some_key(sources)!r}; leading folders may be left out.")
         warn(problem)
     return selected
 
@@ -55,8 +36,60 @@ def warn_of_unsearched(source: Source, numbers: Sequence[int]) -> None:
         )
 
 
+def keep(source: Source, is_kept: np.ndarray, unsearched: Sequence[int]) -> Source:
+    """The source's samples for which a mask over its stored rows is true."""
+    if source.selection is None:
+        return Source(source.bound, np.flatnonzero(is_kept), unsearched)
+    warn_of_unsearched(source, unsearched)
+    return source.select(np.flatnonzero(is_kept[source.selection]))
+
+
+class _KeepList:
+    def __init__(self, keys: Iterable[str]) -> None:
+        self.wanted = {_as_text(key) for key in keys} - {""}
+        self.found: set[str] = set()
+        self._prefixes: set[str] = set()  # Every run of folders that a key starts with.
+        for folder in {key.rpartition("/")[0] + "/" for key in self.wanted}:
+            self._prefixes.update(folder[:end] for end in after_slashes(folder))
+
+    def rows_in(self, shard: Shard, stems: list[str]) -> list[int]:
+        prefixes = {""}
+        for path in (f"{shard.file.shown}/", f"{shard.file.folder.identify(shard.file.name)}/"):
+            endings = {path[cut:] for cut in (0, *after_slashes(path))}
+            prefixes |= endings & self._prefixes
+
+        rows = []
+        for prefix in prefixes:
+            matching = [row for row, stem in enumerate(stems) if prefix + stem in self.wanted]
+            self.found.update(prefix + stems[row] for row in matching)
+            rows += matching
+        return rows
+
+
+def _select(source: Source, keep_list: _KeepList) -> Source:
+    is_kept = np.zeros(source.stored_samples, bool)
+    unsearched = []
+    for number, shard in enumerate(source.shards):
+        stems = list(shard.stems())
+        if shard.is_skipped and not stems:
+            unsearched.append(number)
+        rows = np.array(keep_list.rows_in(shard, stems), np.int64)
+        is_kept[source.starts[number] + rows] = True
+    return keep(source, is_kept, unsearched)
+
+
+def _some_key(sources: Sequence[Source]) -> str:
+    for source in sources:
+        for shard in source.shards:
+            if shard.count and not shard.is_skipped:
+                return shard.key(0)
+    return "<shard>/<stem>"
+
+
 def _as_text(key: str | bytes) -> str:
     """A line of a file counts as the key that it holds."""
-    if not isinstance(key, str | bytes):
+    if isinstance(key, bytes):
+        key = key.decode()
+    if not isinstance(key, str):
         raise TypeError(f"A key is a text, not {key!r}. For positions, use select.")
-    return (key if isinstance(key, str) else key.decode()).rstrip("\r\n").removeprefix("\ufeff")
+    return key.rstrip("\r\n").removeprefix("\ufeff")

@@ -1,121 +1,151 @@
-"""Shards laid end to end, or a selection of their samples."""
+"""Shards laid end to end, or a selection of their samples.
+
+A sample has two numbers: its *index* in the source, and its *stored* number through all the shards' rows.
+`selection` maps the first to the second.
+"""
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from streamdata.errors import SampleError
+from streamdata.datasets.reading import BoundShard, Row, read_rows
+from streamdata.errors import DataError, MissingFieldError
 from streamdata.order.cycles import Layout
 from streamdata.order.hashing import Ints
-from streamdata.shards.ffcv_shard import FfcvShard
 from streamdata.shards.shard import Shard
-from streamdata.shards.skipped_shard import SkippedShard
-from streamdata.storage.spans import Span, read_spans
 
 _SHARDS_TO_WEIGH = 3
-
-# A sample's key, and the values of the fields asked for or why it has none.
-Record = tuple[str, list[Any] | SampleError]
+_SHARDS_TO_SEARCH = 8
+_ROWS_TO_SEARCH = 256
 
 
 class Source:
-    def __init__(self, shards: Sequence[Shard], selection: Ints | None = None, unsearched: Sequence[int] = ()) -> None:
+    def __init__(
+        self, bound: Sequence[BoundShard], selection: Ints | None = None, unsearched: Sequence[int] = ()
+    ) -> None:
         """`unsearched` are the skipped shards in which the keep-list that made `selection` could not look."""
-        self.shards, self.selection, self.unsearched = list(shards), selection, unsearched
-        self.counts = np.array([shard.count for shard in shards], np.int64)
-        self.is_skipped = np.array([isinstance(shard, SkippedShard) for shard in shards], bool)
+        self.bound = list(bound)
+        self.selection = selection
+        self.unsearched = unsearched
+        self.shards = [one.shard for one in bound]
+        self.counts = np.array([shard.count for shard in self.shards], np.int64)
         self.starts = np.concatenate([[0], np.cumsum(self.counts)])
+        self.is_skipped = np.array([shard.is_skipped for shard in self.shards], bool)
+        self.uses_cache = any(shard.file.uses_cache for shard in self.shards)
+        self._layout: Layout | None = None
+        self._bytes_per_sample: float | None = None
 
     def __len__(self) -> int:
-        return int(self.starts[-1]) if self.selection is None else len(self.selection)
+        return self.stored_samples if self.selection is None else len(self.selection)
+
+    @property
+    def stored_samples(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def skipped(self) -> dict[int, Shard]:
+        """By their numbers."""
+        return {number: self.shards[number] for number in np.flatnonzero(self.is_skipped).tolist()}
+
+    def stored_numbers(self, indices: Ints) -> Ints:
+        return indices if self.selection is None else self.selection[indices]
 
     def select(self, indices: Ints) -> "Source":
-        return Source(self.shards, indices if self.selection is None else self.selection[indices])
+        return Source(self.bound, self.stored_numbers(indices))
 
     def find(self, indices: Ints) -> tuple[Ints, Ints]:
         """The number of each sample's shard, and its row there."""
-        stored = indices if self.selection is None else self.selection[indices]
+        stored = self.stored_numbers(indices)
         numbers = np.searchsorted(self.starts, stored, side="right") - 1
         return numbers, stored - self.starts[numbers]
 
-    def rows(self, indices: Ints) -> list[tuple[Shard, int]]:
+    def rows(self, indices: Ints) -> list[Row]:
         numbers, rows = self.find(indices)
-        return [(self.shards[number], row) for number, row in zip(numbers.tolist(), rows.tolist())]
+        return [(self.bound[number], row) for number, row in zip(numbers.tolist(), rows.tolist())]
 
-    @cached_property
-    def skipped(self) -> dict[int, SkippedShard]:
-        """By their numbers."""
-        return {at: shard for at, shard in enumerate(self.shards) if isinstance(shard, SkippedShard)}
-
-    @cached_property
     def layout(self) -> Layout:
         """The blocks that quasi-random order shuffles: tar shards, and the pages of FFCV files."""
-        inner = [shard.layout() for shard in self.shards]
-        counts, stored_order = self.counts, None
-        if any(inner):
-            inner_layouts = [layout or Layout(counts[[at]], np.arange(counts[at])) for at, layout in enumerate(inner)]
-            counts = np.concatenate([layout.counts for layout in inner_layouts])
-            stored_order = np.concatenate(
-                [start + layout.arrangement for start, layout in zip(self.starts, inner_layouts)]
-            )
-        if self.selection is None:
-            return Layout(counts, stored_order)
-        places = self.selection if stored_order is None else np.argsort(stored_order)[self.selection]
-        arrangement = None if np.all(places[:-1] <= places[1:]) else np.argsort(places, kind="stable")
-        ends = np.searchsorted(places if arrangement is None else places[arrangement], np.cumsum(counts))
-        return Layout(np.diff(ends, prepend=0), arrangement)
+        if self._layout is None:
+            self._layout = self._of_selection(self._stored_layout())
+        return self._layout
 
-    @cached_property
-    def uses_cache(self) -> bool:
-        return any(shard.file.uses_cache for shard in self.shards)
-
-    @cached_property
     def bytes_per_sample(self) -> float:
         """An estimate from a few shards, the same on every rank. 0 if their sizes are unknown."""
-        filled = np.flatnonzero((self.counts > 0) & ~self.is_skipped)
-        some = [self.shards[at] for at in filled[:: max(1, -(-len(filled) // _SHARDS_TO_WEIGH))]]
-        weighed = [(size, shard.count) for shard in some if (size := shard.size)]
-        return sum(size for size, _ in weighed) / max(1, sum(count for _, count in weighed))
+        if self._bytes_per_sample is None:
+            filled = self._filled_shards()
+            stride = max(1, -(-len(filled) // _SHARDS_TO_WEIGH))
+            weighed = [self.shards[number] for number in filled[::stride] if self.shards[number].size]
+            samples = sum(shard.count for shard in weighed)
+            self._bytes_per_sample = sum(shard.size or 0 for shard in weighed) / max(1, samples)
+        return self._bytes_per_sample
+
+    def require(self, sources: Sequence[str], lacking: BoundShard) -> None:
+        """Tells what a few samples lack from what the data does not have, and raises for the latter.
+
+        It looks in the shard where the sources were just missed, and then in a spread of others.
+        """
+        filled = self._filled_shards()
+        others = [self.bound[filled[place]] for place in _spread(len(filled), _SHARDS_TO_SEARCH)]
+        present: set[str] = set()
+        for bound in [lacking, *others]:
+            for row in _spread(bound.shard.count, _ROWS_TO_SEARCH):
+                for source in sources:
+                    [(_, values)] = read_rows([(bound, row)], (source,), by_range=True)
+                    if not isinstance(values, MissingFieldError):
+                        return
+                present.update(bound.shard.entry(row).members)
+        raise DataError(
+            f"No sample of {lacking.shard.file.folder.show()} that was looked at has the field "
+            f"{' or '.join(map(repr, sources))}. The fields present are: {', '.join(sorted(present))}.",
+            "Ask for others with fields=, or tell open_dataset or the registry which member holds it.",
+            command_remedy="Say in the registry which member holds it.",
+        )
+
+    def _filled_shards(self) -> list[int]:
+        return np.flatnonzero((self.counts > 0) & ~self.is_skipped).tolist()
+
+    def _stored_layout(self) -> Layout:
+        inner = [shard.layout() for shard in self.shards]
+        if not any(inner):
+            return Layout(self.counts)
+        counts = []
+        arrangements = []
+        for layout, start, count in zip(inner, self.starts, self.counts):
+            layout = layout or Layout(np.array([count]))
+            counts.append(layout.counts)
+            arrangements.append(start + (np.arange(count) if layout.arrangement is None else layout.arrangement))
+        arrangement = np.concatenate(arrangements)
+        return Layout(np.concatenate(counts), None if is_sorted(arrangement) else arrangement)
+
+    def _of_selection(self, stored: Layout) -> Layout:
+        if self.selection is None:
+            return stored
+        places = self.selection  # Of each selected sample, in storage order.
+        if stored.arrangement is not None:
+            places = np.argsort(stored.arrangement)[places]
+        arrangement = None
+        if not is_sorted(places):
+            arrangement = np.argsort(places, kind="stable")
+            places = places[arrangement]
+        ends = np.searchsorted(places, np.cumsum(stored.counts))
+        return Layout(np.diff(ends, prepend=0), arrangement)
 
 
 def concatenate(sources: Sequence[Source]) -> Source:
-    shards = [shard for source in sources for shard in source.shards]
+    bound = [one for source in sources for one in source.bound]
     if all(source.selection is None for source in sources):
-        return Source(shards)
-    selections, start = [], 0
+        return Source(bound)
+    selections = []
+    start = 0
     for source in sources:
-        selections.append(start + (np.arange(len(source)) if source.selection is None else source.selection))
-        start += source.starts[-1]
-    return Source(shards, np.concatenate(selections))
+        selections.append(start + source.stored_numbers(np.arange(len(source))))
+        start += source.stored_samples
+    return Source(bound, np.concatenate(selections))
 
 
-def read_rows(rows: Sequence[tuple[Shard, int]], fields: tuple[str, ...], *, by_range: bool) -> list[Record]:
-    """Reads some samples. With `by_range`, remote shards are not downloaded whole if that can be helped."""
-    located: list[tuple[str, Any, slice]] = []
-    spans: list[Span] = []
-    for shard, row in rows:
-        try:
-            key, own_spans, recipe = shard.locate(row, fields)
-        except SampleError as error:
-            key, own_spans, recipe = shard.key(row), [], error.with_traceback(None)
-        located.append((key, recipe, slice(len(spans), len(spans) + len(own_spans))))
-        spans += own_spans
+def is_sorted(numbers: Ints) -> bool:
+    return bool(np.all(numbers[:-1] <= numbers[1:]))
 
-    shards = {id(shard): shard for shard, _ in rows}.values()
-    ranged = {shard.file for shard in shards if by_range and shard.has_offsets and shard.file.folder.is_remote}
-    blobs = read_spans(spans, by_range=ranged)
-    for shard in shards:
-        if isinstance(shard, FfcvShard):
-            shard.check_unchanged()
 
-    records: list[Record] = []
-    for (shard, _), (key, values, own) in zip(rows, located):
-        if not isinstance(values, SampleError):
-            try:
-                values = shard.unpack(key, blobs[own], values)
-            except SampleError as error:
-                values = error.with_traceback(None)
-        records.append((key, values))
-    return records
+def _spread(count: int, most: int) -> list[int]:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()

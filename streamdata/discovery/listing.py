@@ -8,10 +8,13 @@ from dataclasses import dataclass
 
 from streamdata.discovery.location import FFCV_NAME, TAR_NAME, Location, empty_folder, missing_folder
 from streamdata.discovery.side_files import SideFiles
-from streamdata.errors import ConfigError, NotFoundError, ShardError, suggest
-from streamdata.formats.fields import Places
+from streamdata.errors import ConfigError, NotFoundError, ShardError, suggest, warn
+from streamdata.shards import index
 from streamdata.shards.ffcv import looks_like_ffcv
 from streamdata.shards.ffcv_shard import FfcvShard
+from streamdata.shards.shard import Shard
+from streamdata.shards.skipped_shard import SkippedShard
+from streamdata.shards.table import SampleRule
 from streamdata.shards.tar_shard import TarShard
 from streamdata.storage.cache import Cache
 from streamdata.storage.folder import Folder, Listing
@@ -32,14 +35,32 @@ class ShardListing:
         self._check_present(name)
         return StoredFile(self.folder, name, cache, (self.listing or {}).get(name))
 
-    def shard(self, name: str, places: Places, cache: Cache) -> TarShard | FfcvShard:
+    def shard(self, name: str, rule: SampleRule, cache: Cache) -> Shard:
         """A tar shard still has to be counted. A file with another name is known by its content."""
         file = self.file(name, cache)
         if not TAR_NAME.fullmatch(name):
             with file.open() as local:
                 if FFCV_NAME.fullmatch(name) or looks_like_ffcv(os.pread(local.fileno(), 2, 0)):
-                    return FfcvShard(file, places)
-        return TarShard(file, places, self.side_files.stored.get(name), self.side_files.claims.get(name))
+                    return FfcvShard(file)
+        return TarShard(file, rule, self.side_files.stored.get(name), self.side_files.claims.get(name))
+
+    def skipped_shard(self, name: str, rule: SampleRule, cache: Cache, count: int | None) -> Shard:
+        """Without a `count` from the user, it has the one that an index or a side file remembers."""
+        file = StoredFile(self.folder, name, cache)
+        stored = self.side_files.stored.get(name)
+        if count is None:
+            count = self._remembered_count(file, rule)
+        if count is None and self.listing is not None and name not in self.listing:
+            warn(f"skip_shards names {file.shown}, of which there is no trace. It is taken for a lost shard.")
+        return SkippedShard(file, count or 0, stored, rule, is_counted=count is not None)
+
+    def _remembered_count(self, file: StoredFile, rule: SampleRule) -> int | None:
+        if file.name in self.side_files.stored:
+            return self.side_files.stored[file.name].rows[file.name].counts.under(rule)
+        if file.name in self.side_files.claims:
+            return self.side_files.claims[file.name].samples
+        table = index.last_table(file)
+        return table.counts.under(rule) if table else None
 
     def _check_present(self, name: str) -> None:
         if self.listing is None or name in self.listing:

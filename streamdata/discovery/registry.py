@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 import yaml
 
 from streamdata.errors import ConfigError, NotFoundError, suggest
-from streamdata.formats.fields import Places
+from streamdata.formats.sources import Places
 from streamdata.formats.text import decode_text
+from streamdata.shards.table import SampleRule
 from streamdata.storage.urls import redact
 
 VERSION = 1
@@ -36,14 +37,18 @@ class Entry:
     shards: tuple[str, ...] | None = None
     length: int | None = None
     split: str | None = None
-    image: str | None = None
+    image: str | bool | None = None  # False for data that has none.
     text: str | None = None
     label: str | None = None
     mix: Mix | None = None
 
     @property
     def places(self) -> Places:
-        return Places(self.image, self.text, self.label)
+        return Places(self.image if isinstance(self.image, str) else None, self.text, self.label)
+
+    @property
+    def rule(self) -> SampleRule:
+        return SampleRule.for_image(self.image)
 
 
 def load_registry(path: str | os.PathLike[str] | None = None) -> dict[str, Entry]:
@@ -133,6 +138,11 @@ def _texts(value: Any, where: str) -> tuple[str, ...]:
     return tuple(_text(item, where) for item in (value if isinstance(value, list) else [value]))
 
 
+def _image(value: Any, where: str) -> str | bool:
+    text = _text(value, where)
+    return False if text.lower() in ("false", "no") else text
+
+
 def _length(value: Any, where: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}|[0-9]{1,3}([,_ ][0-9]{3}){1,5}", _text(value, where)):
         raise ConfigError(f"{where} should be a whole number, not {value!r}.")
@@ -153,4 +163,4 @@ def _mix(value: Any, where: str) -> Mix:
     raise ConfigError(f"{where} should be {_MIX_EXAMPLE}.")
 
 
-_READERS: dict[str, Any] = {"shards": _texts, "length": _length, "mix": _mix}
+_READERS: dict[str, Any] = {"shards": _texts, "length": _length, "image": _image, "mix": _mix}

@@ -12,7 +12,7 @@ from PIL import Image
 
 from streamdata.errors import SampleError, suggest, whole_number
 from streamdata.export.ffcv_writer import Encoded
-from streamdata.formats.fields import as_label
+from streamdata.formats.decoders import as_label
 from streamdata.formats.images import Pixels, StoredImage, decode_image, most_pixels_unchecked, to_rgb
 from streamdata.imaging import kernel
 from streamdata.order.hashing import Purpose, hash_words

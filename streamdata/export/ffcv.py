@@ -24,9 +24,9 @@ from streamdata.export.sources import Feed, as_indices, feed_of, feed_of_shards
 from streamdata.imaging import kernel
 from streamdata.loading import host
 from streamdata.loading.bad_samples import BadSample
-from streamdata.loading.children import errors_fit_to_send, prepare_worker, start_context
 from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.files import write_output
+from streamdata.workers.children import errors_fit_to_send, prepare_worker, start_context
 
 Chunk = list[tuple[int, Any]]  # Tasks, each with its place in the export.
 Results = list[Encoded | BadSample]

@@ -11,20 +11,18 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
-from streamdata.datasets.absence import require_field
-from streamdata.datasets.dataset import Dataset
-from streamdata.datasets.source import Source, read_rows
+from streamdata.datasets.dataset import Dataset, blend_of
+from streamdata.datasets.reading import BoundShard, Row, read_rows
+from streamdata.datasets.source import Source
 from streamdata.discovery.catalog import Catalog, PathLike
 from streamdata.discovery.listing import list_shards
 from streamdata.errors import MissingFieldError
 from streamdata.export.folders import ClassFolders
 from streamdata.export.items import IMAGE_ERRORS, Loaded, as_pair, bytes_held, read_once, undecodable
 from streamdata.export.parallel import chunked, map_in_order
-from streamdata.loading.seeding import generators_restored, seed_generators
 from streamdata.order.hashing import Purpose, hash_words
-from streamdata.shards.shard import Shard
-from streamdata.shards.tar_shard import TarShard
 from streamdata.storage.cache import Cache
+from streamdata.workers.seeding import generators_restored, seed_generators
 
 _SHARDS_AHEAD = 2
 
@@ -70,31 +68,30 @@ def feed_of(dataset: Any, indices: Sequence[int] | None) -> Feed:
 def feed_of_shards(remote: PathLike | Iterable[PathLike], catalog: Catalog, cache: Cache) -> Feed:
     """Counts each shard only when its turn is near, so that it is downloaded once, however small the cache."""
     shards = [
-        found.shard(name, entry.places, cache)
+        BoundShard.of(found.shard(name, entry.rule, cache), entry.places)
         for entry in catalog.plain_entries(remote)
         for found in (list_shards(location, entry.split) for location in catalog.locations(entry))
         for name in found.names
     ]
 
-    def counted(shard: Shard) -> Shard:
-        if isinstance(shard, TarShard):
-            shard.count_by_scanning()
-        return shard
+    def counted(bound: BoundShard) -> BoundShard:
+        bound.shard.scan()
+        return bound
 
     ready = map_in_order(ThreadPoolExecutor(_SHARDS_AHEAD), counted, shards, _SHARDS_AHEAD)
-    return Feed(((shard, row) for shard in ready for row in range(shard.count)), _load_rows, None)
+    return Feed(((bound, row) for bound in ready for row in range(bound.shard.count)), _load_rows, None)
 
 
 def _from_ours(dataset: Dataset) -> Feed:
-    blend = dataset._blend
-    runs = (blend.in_dataset_order(dataset._positions(run)) for run in chunked(range(len(dataset)), 4096))
+    blend = blend_of(dataset)
+    runs = (blend.in_dataset_order(np.array(run)) for run in chunked(range(len(dataset)), 4096))
     return Feed((row for samples in runs for row in blend.rows(samples)), _load_rows, len(dataset))
 
 
-def _load_rows(rows: list[tuple[Shard, int]]) -> list[Loaded]:
+def _load_rows(rows: list[Row]) -> list[Loaded]:
     records = read_rows(rows, ("image", "label"), by_range=True)
     if all(isinstance(values, MissingFieldError) for _, values in records):
-        require_field(Source([rows[0][0]]), "label", rows[0][0])
+        Source([rows[0][0]]).require(["label"], rows[0][0])
     return list(records)
 
 

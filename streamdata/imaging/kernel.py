@@ -55,6 +55,10 @@ def describe() -> str:
     return f"{'libjpeg-turbo' if _has_libjpeg else 'Pillow'} and the C kernel ({_kernel.instructions()})"
 
 
+def is_built() -> bool:
+    return _kernel is not None
+
+
 def is_fully_native() -> bool:
     return _has_libjpeg
 

@@ -1,1 +1,1 @@
-"""The loader: batches, workers, state and transfer to a device."""
+"""`Loader`, and the way of a batch: schedule, read, decode, transform, replace bad samples, collate, device."""

@@ -1,69 +1,115 @@
 """Whether the node's cache suits a pass, told before the first download."""
 
-from streamdata.datasets.blend import Blend
+import numpy as np
+
 from streamdata.datasets.source import Source
 from streamdata.errors import StorageError, warn
 from streamdata.loading import host
+from streamdata.loading.schedule import Schedule
 from streamdata.order.locality import blocks_held, look_ahead, nodes_per_block
-from streamdata.order.plan import Plan
-from streamdata.order.steps import Steps
+from streamdata.storage.cache import Cache
 from streamdata.storage.sizes import show_size
 
 _WORTH_A_WARNING = 1.05
+_LONGEST_HORIZON = 256
+_OTHER_REMEDY = {"quasi_random": ", or an Order with fewer lanes or a smaller window", "sequential": ""}
 
 
-def choose_horizon(blend: Blend, plan: Plan, steps: Steps, batches_ahead: int) -> int:
+def choose_horizon(schedule: Schedule, batches_ahead: int) -> int:
     """How many steps before its first use a shard is fetched."""
-    if plan.shuffle.kind == "quasi_random":
-        return max(batches_ahead, look_ahead(plan, steps))
-    longest = max(int(source.counts.max()) for source in blend.sources)
-    return max(batches_ahead, min(longest // steps.global_batch + 1, 256))
+    if schedule.plan.shuffle.kind == "quasi_random":
+        return max(batches_ahead, look_ahead(schedule.plan, schedule.steps))
+    longest_shard = max(int(source.counts.max()) for source in schedule.blend.sources)
+    return max(batches_ahead, min(longest_shard // schedule.steps.global_batch + 1, _LONGEST_HORIZON))
 
 
-def check_cache(blend: Blend, plan: Plan, steps: Steps, rank: int, ahead: int, *, by_range: bool) -> None:
+def check_cache(schedule: Schedule, ahead: int) -> None:
     """`ahead` is how many steps lie between the oldest batch in use and the furthest download."""
-    cached = {
-        at: source
-        for at, source in enumerate(blend.sources)
-        if source.uses_cache and blend.quotas[at] and not (by_range and all(s.has_offsets for s in source.shards))
-    }
+    cached = _cached_sources(schedule)
     if not cached:
         return
-    per_node, kind = host.ranks_per_node(steps.world_size), plan.shuffle.kind
-    # An FFCV file is cached whole, though its blocks are pages.
-    by_shard = {at for at, source in cached.items() if len(source.layout.counts) == len(source.shards)}
-    sizes = {at: source.counts * source.bytes_per_sample for at, source in cached.items()}
+    kind = schedule.plan.shuffle.kind
     if kind == "quasi_random":
-        first = rank // per_node * per_node
-        moments = blocks_held(plan, steps, range(first, min(first + per_node, steps.world_size)), ahead)
-        needed = max(sum(sizes[at][block] for at, block in held if at in by_shard) for held in moments)
-        needed += sum(sizes[at].sum() for at in cached.keys() - by_shard)
+        needed = _bytes_in_play(schedule, cached, ahead)
     elif kind == "sequential":
-        needed = sum(_stretch(source, (ahead + 1) * steps.global_batch) for source in cached.values())
-    else:
         needed = sum(
-            size[cached[at].layout.counts > 0].sum() if at in by_shard else size.sum() for at, size in sizes.items()
+            _bytes_in_a_stretch(source, (ahead + 1) * schedule.steps.global_batch) for source in cached.values()
         )
+    else:
+        needed = sum(_bytes_in_use(source) for source in cached.values())
 
-    cache = min((shard.file.cache for source in cached.values() for shard in source.shards), key=lambda c: c.limit)
+    caches = [shard.file.cache for source in cached.values() for shard in source.shards]
+    cache = min(caches, key=lambda cache: cache.limit)
     if needed > cache.limit:
-        other = {"quasi_random": ", or an Order with fewer lanes or a smaller window", "sequential": ""}
+        other_remedy = _OTHER_REMEDY.get(kind, ", or shuffle in quasi_random order")
         raise StorageError(
             f"In {kind} order this node needs a cache of about {show_size(1.1 * needed)}, and the limit of "
             f"{cache.dir} is {show_size(cache.limit)}.",
-            f"Pass cache=Cache(limit=...) to open_dataset{other.get(kind, ', or shuffle in quasi_random order')}.",
+            f"Pass cache=Cache(limit=...) to open_dataset{other_remedy}.",
         )
-    is_shared_out = kind == "quasi_random" and rank == 0 and per_node < steps.world_size
-    if is_shared_out and (factor := nodes_per_block(plan, steps, per_node)) > _WORTH_A_WARNING:
-        nodes, lanes = -(-steps.world_size // per_node), max(plan.shuffle.lanes)
+    if kind == "quasi_random" and schedule.settings.rank == 0:
+        _warn_of_repeated_downloads(schedule, cache)
+
+
+def _cached_sources(schedule: Schedule) -> dict[int, Source]:
+    cached = {}
+    for number, source in enumerate(schedule.blend.sources):
+        is_read_by_range = schedule.by_range and all(shard.has_offsets for shard in source.shards)
+        if source.uses_cache and schedule.blend.quotas[number] and not is_read_by_range:
+            cached[number] = source
+    return cached
+
+
+def _is_cached_by_block(source: Source) -> bool:
+    """An FFCV file is cached whole, though its blocks are pages."""
+    return len(source.layout().counts) == len(source.shards)
+
+
+def _bytes_in_use(source: Source) -> float:
+    """Of the shards that have any selected sample."""
+    counts = source.counts
+    if _is_cached_by_block(source):
+        counts = counts[source.layout().counts > 0]
+    return float(np.sum(counts)) * source.bytes_per_sample()
+
+
+def _bytes_in_a_stretch(source: Source, samples: int) -> float:
+    """Of the shards that some samples in a row can touch."""
+    return min(samples + 2 * int(source.counts.max()), source.stored_samples) * source.bytes_per_sample()
+
+
+def _bytes_in_play(schedule: Schedule, cached: dict[int, Source], ahead: int) -> float:
+    """The most that the ranks of this node hold at any moment."""
+    world_size = schedule.steps.world_size
+    per_node = host.ranks_per_node(world_size)
+    first_rank = schedule.settings.rank // per_node * per_node
+    node = range(first_rank, min(first_rank + per_node, world_size))
+
+    always = 0.0
+    block_sizes = {}
+    for number, source in cached.items():
+        if _is_cached_by_block(source):
+            block_sizes[number] = source.counts * source.bytes_per_sample()
+        else:
+            always += _bytes_in_use(source)
+    most = 0.0
+    for held in blocks_held(schedule.plan, schedule.steps, node, ahead):
+        most = max(most, sum(block_sizes[number][block] for number, block in held if number in block_sizes))
+    return always + most
+
+
+def _warn_of_repeated_downloads(schedule: Schedule, cache: Cache) -> None:
+    steps = schedule.steps
+    per_node = host.ranks_per_node(steps.world_size)
+    if per_node >= steps.world_size:
+        return
+    factor = nodes_per_block(schedule.plan, steps, per_node)
+    if factor > _WORTH_A_WARNING:
+        nodes = -(-steps.world_size // per_node)
+        lanes = max(schedule.plan.shuffle.lanes)
         warn(
             f"Each shard will be fetched about {factor:.2f} times an epoch. For once, choose Order(lanes=...) "
             f"so that the nodes ({nodes}) divide the lanes ({lanes}), and the lanes divide the global batch "
             f"({steps.global_batch}).",
             once_for=f"lanes {cache.dir} {nodes} {lanes} {steps.global_batch}",
         )
-
-
-def _stretch(source: Source, samples: int) -> float:
-    """The bytes of the shards that some samples in a row can touch."""
-    return min(samples + 2 * int(source.counts.max()), int(source.starts[-1])) * source.bytes_per_sample

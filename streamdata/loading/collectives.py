@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -15,32 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from streamdata.datasets.identity import differences
 from streamdata.errors import StateError
 from streamdata.loading import launchers
+from streamdata.loading.schedule import Delivery
 from streamdata.order.hashing import Ints
-from streamdata.order.plan import Plan
-from streamdata.order.steps import Steps
-
-
-@dataclass
-class Delivery:
-    """What a pass gave this rank: the plan, and where bad samples made it differ."""
-
-    plan: Plan
-    steps: Steps
-    rank: int
-    changes: dict[int, int | None] = field(default_factory=dict)
-    is_full: bool = False
-
-    def places(self) -> Ints:
-        """For each sample in the order delivered, a number that sorts it into dataset order."""
-        own = range(self.rank, self.rank + 1)
-        by_step = [self.plan.positions(self.steps, step, own) for step in range(len(self.steps))]
-        positions = np.concatenate([np.empty(0, np.int64), *by_step])
-        is_shuffled = self.plan.shuffle.kind != "sequential"
-        places = self.plan.samples(positions) if is_shuffled else positions.copy()
-        for at in np.flatnonzero(np.isin(positions, list(self.changes))).tolist():
-            stand_in = self.changes[int(positions[at])]
-            places[at] = -1 if stand_in is None else stand_in if is_shuffled else places[at]
-        return places[places >= 0]
 
 
 def gather(values: Any, delivery: Delivery | None, rank: int, world_size: int, group: Any) -> Any:

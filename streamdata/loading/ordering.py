@@ -1,47 +1,55 @@
-"""Settling a loader's order, from what the user asked for and what the data is."""
+"""Resolving a loader's order, from what the user asked for and what the data is.
+
+Every rank must come to the same result, so nothing here may look at the host: not its memory, nor its mounts.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
 from streamdata.datasets.blend import Blend
+from streamdata.datasets.source import Source
 from streamdata.errors import StateError
-from streamdata.loading import host
-from streamdata.order.cycles import Layout
-from streamdata.order.plan import Plan
 from streamdata.order.settings import Order, Shuffle, default_lanes, default_window
-from streamdata.storage.folder import LocalFolder
+
+LARGEST_FOR_RANDOM_ORDER = 32 * 10**9  # In bytes: what the page cache of a training node can be relied on to hold.
 
 
-def settle(order: Order | None, blend: Blend, seed: int, world_size: int) -> Shuffle:
+def resolve_order(order: Order | None, blend: Blend, seed: int, world_size: int) -> Shuffle:
     """None is dataset order."""
-    kind = "sequential" if order is None else order.kind
-    if order and kind == "auto":
-        kind = "quasi_random" if order.lanes or order.window or wants_locality(blend) else "random"
+    kind = _resolve_kind(order, blend)
     if kind == "partition" and blend.shares:
         raise ValueError("A mix has no fixed samples to partition. Use another order, or a list of datasets.")
-    lanes, windows = [], []
+    lanes = []
+    windows = []
     for source in blend.sources:
-        if order and kind == "quasi_random":
-            blocks = int(np.count_nonzero(source.layout.counts))
-            lanes.append(order.lanes or default_lanes(blocks))
-            windows.append(order.window or default_window(len(source), blocks, lanes[-1]))
-        else:
-            lanes.append(world_size if kind == "partition" else 1)
-            windows.append(len(source))
+        own_lanes, window = lanes_and_window(kind, order, source, world_size)
+        lanes.append(own_lanes)
+        windows.append(window)
     return Shuffle(kind, seed, tuple(lanes), tuple(windows))
 
 
-def resume(saved: Shuffle, order: Order | None, world_size: int, *, is_mid_epoch: bool) -> Shuffle:
+def lanes_and_window(kind: str, order: Order | None, source: Source, world_size: int) -> tuple[int, int]:
+    if kind == "partition":
+        return world_size, len(source)
+    if kind != "quasi_random" or order is None:
+        return 1, len(source)
+    blocks = int(np.count_nonzero(source.layout().counts))
+    lanes = order.lanes or default_lanes(blocks)
+    return lanes, order.window or default_window(len(source), blocks, lanes)
+
+
+def resume_order(saved: Shuffle, order: Order | None, world_size: int, *, is_mid_epoch: bool) -> Shuffle:
     """A state's order replaces all that the user left open, and must agree with the rest."""
     asked = "sequential" if order is None else order.kind
-    if asked != saved.kind and (asked != "auto" or saved.kind == "sequential"):
+    is_left_open = asked == "auto" and saved.kind != "sequential"
+    if asked != saved.kind and not is_left_open:
         raise StateError(
             f"The state was saved in {saved.kind} order, and this loader has {asked}.", "Pass the same shuffle=."
         )
-    for name, values in (("lanes", saved.lanes), ("window", saved.windows)):
-        if (value := getattr(order, name, None)) and set(values) != {value}:
-            raise StateError(f"The state has {name}={values[0]}, and this loader {name}={value}.", f"Leave {name} out.")
+    if order is not None:
+        _check_agrees("lanes", order.lanes, saved.lanes)
+        _check_agrees("window", order.window, saved.windows)
     if saved.kind != "partition":
         return saved
     if is_mid_epoch and saved.lanes != (world_size,):
@@ -52,17 +60,27 @@ def resume(saved: Shuffle, order: Order | None, world_size: int, *, is_mid_epoch
     return replace(saved, lanes=(world_size,))
 
 
-def plan_epoch(blend: Blend, shuffle: Shuffle, epoch: int) -> Plan:
-    needs_blocks = shuffle.kind == "quasi_random"
-    layouts = [source.layout if needs_blocks else Layout(np.array([len(source)])) for source in blend.sources]
-    return Plan(layouts, blend.quotas, shuffle, epoch)
-
-
 def wants_locality(blend: Blend) -> bool:
-    files = {id(shard.file.folder): shard.file for source in blend.sources for shard in source.shards}.values()
-    if any(not isinstance(file.folder, LocalFolder) or file.folder.is_on_network() for file in files):
+    """Whether reading in random order would be slow."""
+    files = [shard.file for shard in blend.shards]
+    if any(file.folder.is_remote for file in files):
         return True
-    room = host.memory_bytes()
-    if any(source.uses_cache for source in blend.sources):  # Compressed shards, which grow in it.
-        room = min(room, *(file.cache.limit // 2 for file in files))
-    return sum(len(source) * source.bytes_per_sample for source in blend.sources) > room
+    room = LARGEST_FOR_RANDOM_ORDER
+    if blend.uses_cache:  # Compressed shards, which grow in it.
+        room = min(room, min(file.cache.limit for file in files) // 2)
+    return sum(len(source) * source.bytes_per_sample() for source in blend.sources) > room
+
+
+def _resolve_kind(order: Order | None, blend: Blend) -> str:
+    if order is None:
+        return "sequential"
+    if order.kind != "auto":
+        return order.kind
+    if order.lanes or order.window or wants_locality(blend):
+        return "quasi_random"
+    return "random"
+
+
+def _check_agrees(name: str, asked: int | None, saved: tuple[int, ...]) -> None:
+    if asked and set(saved) != {asked}:
+        raise StateError(f"The state has {name}={saved[0]}, and this loader {name}={asked}.", f"Leave {name} out.")

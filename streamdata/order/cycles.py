@@ -5,6 +5,7 @@ is cut into *windows*, and a draw's slot is shuffled within its window.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,26 +21,40 @@ class Layout:
     arrangement: Ints | None = None  # The samples in storage order, if that is not their own.
 
 
+class Windows(NamedTuple):
+    """For each of some draws: its slot before shuffling, and the slots where its window starts and stops."""
+
+    slots: Ints
+    starts: Ints
+    stops: Ints
+
+
 class Cycle:
     """Random order: each lane is one window, and slots are samples."""
 
     def __init__(self, size: int, key: int, lanes: int = 1) -> None:
-        self.size, self.key, self.lanes = size, key, lanes
+        self.size = size
+        self.key = key
+        self.lanes = lanes
 
     def samples(self, draws: Ints) -> Ints:
         slots, starts, stops = self.windows(draws)
-        return self.at(starts + permute(slots - starts, stops - starts, hash_words(self.key, starts)))
+        within_window = permute(slots - starts, stops - starts, hash_words(self.key, starts))
+        return self.samples_in(starts + within_window)
 
-    def windows(self, draws: Ints) -> tuple[Ints, Ints, Ints]:
-        """Each draw's slot before shuffling, and where the window around it starts and stops."""
+    def windows(self, draws: Ints) -> Windows:
         depth, lane = np.divmod(draws, self.lanes)
-        length, longer = divmod(self.size, self.lanes)
-        starts = lane * length + np.minimum(lane, longer)
-        return starts + depth, starts, starts + length + (lane < longer)
+        length, longer_lanes = divmod(self.size, self.lanes)
+        starts = lane * length + np.minimum(lane, longer_lanes)
+        stops = starts + length + (lane < longer_lanes)
+        return Windows(starts + depth, starts, stops)
 
-    def at(self, slots: Ints) -> Ints:
-        """The sample in each slot."""
+    def samples_in(self, slots: Ints) -> Ints:
         return slots
+
+    def blocks_in_play(self, draws: Ints) -> Ints:
+        """The blocks under these draws' windows. Only quasi-random order keeps to any."""
+        return np.empty(0, np.int64)
 
 
 class SequentialCycle(Cycle):
@@ -54,7 +69,7 @@ class PartitionCycle(Cycle):
         super().__init__(size, key, ranks)
         self._lasting_key = lasting_key
 
-    def at(self, slots: Ints) -> Ints:
+    def samples_in(self, slots: Ints) -> Ints:
         return permute(slots, self.size, self._lasting_key)
 
 
@@ -70,32 +85,42 @@ class QuasiRandomCycle(Cycle):
         super().__init__(size, key, lanes)
         self._window = window
         self._arrangement = layout.arrangement
+
         filled = np.flatnonzero(layout.counts)
         self._blocks = filled[shuffled(len(filled), key)]
-        self._edges = np.concatenate([[0], np.cumsum(layout.counts[self._blocks])])
-        self._stored_at = (np.cumsum(layout.counts) - layout.counts)[self._blocks]
-        blocks_in_window = max(1, round(window * len(filled) / size))
-        self._group_edges = np.append(self._edges[:-1:blocks_in_window], size)
+        self._first_slots = np.concatenate([[0], np.cumsum(layout.counts[self._blocks])])
+        self._first_stored = (np.cumsum(layout.counts) - layout.counts)[self._blocks]
 
-    def windows(self, draws: Ints) -> tuple[Ints, Ints, Ints]:
+        blocks_in_group = max(1, round(window * len(filled) / size))  # A group is about one window.
+        self._group_edges = np.append(self._first_slots[:-1:blocks_in_group], size)
+
+    def windows(self, draws: Ints) -> Windows:
         slots, lane_starts, lane_stops = super().windows(draws)
         group = np.searchsorted(self._group_edges, slots, side="right") - 1
         starts = np.maximum(self._group_edges[group], lane_starts)
         stops = np.minimum(self._group_edges[group + 1], lane_stops)
+
         # A block much longer than the window is cut into equal pieces.
         pieces = np.maximum(1, (stops - starts + self._window // 2) // self._window)
-        length = -((starts - stops) // pieces)
-        starts += (slots - starts) // length * length
-        return slots, starts, np.minimum(starts + length, stops)
+        piece_length = (stops - starts + pieces - 1) // pieces
+        starts += (slots - starts) // piece_length * piece_length
+        return Windows(slots, starts, np.minimum(starts + piece_length, stops))
 
-    def at(self, slots: Ints) -> Ints:
-        turn = np.searchsorted(self._edges, slots, side="right") - 1
-        stored = self._stored_at[turn] + slots - self._edges[turn]
-        return stored if self._arrangement is None else self._arrangement[stored]
+    def samples_in(self, slots: Ints) -> Ints:
+        turn = self._turn_of_block(slots)
+        stored = self._first_stored[turn] + slots - self._first_slots[turn]
+        if self._arrangement is None:
+            return stored
+        return self._arrangement[stored]
 
     def blocks_in_play(self, draws: Ints) -> Ints:
-        """The blocks under these draws' windows."""
-        _, starts, stops = self.windows(draws)
-        starts, once = np.unique(starts, return_index=True)
-        spans = zip(np.searchsorted(self._edges, starts, side="right") - 1, np.searchsorted(self._edges, stops[once]))
-        return np.unique(np.concatenate([self._blocks[first:last] for first, last in spans]))
+        windows = self.windows(draws)
+        starts, one_of_each = np.unique(windows.starts, return_index=True)
+        firsts = self._turn_of_block(starts)
+        lasts = self._turn_of_block(windows.stops[one_of_each] - 1)
+        blocks = [self._blocks[first : last + 1] for first, last in zip(firsts, lasts)]
+        return np.unique(np.concatenate(blocks))
+
+    def _turn_of_block(self, slots: Ints) -> Ints:
+        """The place, among the shuffled blocks, of the one that each slot is in."""
+        return np.searchsorted(self._first_slots, slots, side="right") - 1

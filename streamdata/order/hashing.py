@@ -26,14 +26,19 @@ class Purpose(IntEnum):
     TEXT = 5
     EXPORT = 6
     PIPE = 7
+    FIELD = 8
+    CHOICE = 9
+    SAMPLE = 10
+    COLLATE = 11
 
 
 def hash_words(*words: Any) -> Any:
     """Hashes ints to an int, or to an array of uint64 if any word is an array."""
     state: Any = 0
     for word in words:
-        word = word.astype(np.uint64) if isinstance(word, np.ndarray) else int(word) & _MASK
-        state = scramble(((state + _GOLDEN_RATIO) & _MASK) ^ word)
+        unsigned = word.astype(np.uint64) if isinstance(word, np.ndarray) else int(word) & _MASK
+        state = (state + _GOLDEN_RATIO) & _MASK
+        state = scramble(state ^ unsigned)
     return state
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streamdata.order.hashing import Ints, uniform
+from streamdata.order.hashing import uniform
 from streamdata.order.plan import Plan
 from streamdata.order.steps import Steps
 
@@ -15,31 +15,36 @@ _LONGEST_RUN = 8
 def look_ahead(plan: Plan, steps: Steps) -> int:
     """How many steps before their first use blocks are fetched: a quarter of the life of a window."""
     shuffle = plan.shuffle
-    lives = [
-        lanes * window * steps.length // (quota * steps.global_batch)
-        for lanes, window, quota in zip(shuffle.lanes, shuffle.windows, plan.quotas)
-        if quota
-    ]
+    lives = []
+    for lanes, window, quota in zip(shuffle.lanes, shuffle.windows, plan.quotas):
+        if quota:
+            lives.append(lanes * window * steps.length // (quota * steps.global_batch))
     return min(lives, default=0) // 4
 
 
 def blocks_held(plan: Plan, steps: Steps, ranks: range, ahead: int) -> Iterator[set[tuple[int, int]]]:
     """At moments throughout the pass, the blocks that some ranks use or have fetched ahead."""
     for step in _moments(steps, _MOMENTS):
-        runs = [*_run(plan, steps, step), *_run(plan, steps, step + ahead)]
-        yield plan.blocks_in_play(np.concatenate([plan.positions(steps, at, ranks) for at in runs]))
+        now_and_ahead = [*_run(plan, steps, step), *_run(plan, steps, step + ahead)]
+        positions = [plan.positions(steps, one, ranks) for one in now_and_ahead]
+        yield plan.blocks_in_play(np.concatenate(positions))
 
 
 def nodes_per_block(plan: Plan, steps: Steps, ranks_per_node: int) -> float:
     """How many nodes need a block at the same time, on average. Ideally 1."""
     everyone = range(steps.world_size)
     nodes = [everyone[first : first + ranks_per_node] for first in everyone[::ranks_per_node]]
-    fetched = distinct = 0
-    for step in _moments(steps, 2):
-        run: dict[int, Ints] = {at: plan.positions(steps, at, everyone) for at in _run(plan, steps, step)}
-        held = [plan.blocks_in_play(np.concatenate([run[at][steps.share(at, node)] for at in run])) for node in nodes]
-        fetched += sum(map(len, held))
-        distinct += len(set().union(*held))
+    fetched = 0
+    distinct = 0
+    for moment in _moments(steps, 2):
+        by_step = {step: plan.positions(steps, step, everyone) for step in _run(plan, steps, moment)}
+        held_anywhere = set()
+        for node in nodes:
+            own = [positions[steps.share(step, node)] for step, positions in by_step.items()]
+            held = plan.blocks_in_play(np.concatenate(own))
+            fetched += len(held)
+            held_anywhere |= held
+        distinct += len(held_anywhere)
     return fetched / max(1, distinct)
 
 

@@ -33,13 +33,24 @@ def interleave(positions: Ints, quotas: Sequence[int]) -> Iterator[tuple[int, In
             yield first, where, draws
             return
         middle = (first + last) // 2
-        share, total = sum(quotas[first:middle]), sum(quotas[first:last])
-        before = _scale(draws, share, total)
-        left = _scale(draws + 1, share, total) > before
-        yield from deal(first, middle, where[left], before[left])
-        yield from deal(middle, last, where[~left], (draws - before)[~left])
+        share = sum(quotas[first:middle])
+        total = sum(quotas[first:last])
+        earlier_in_first_half = _scale(draws, share, total)
+        earlier_in_second_half = draws - earlier_in_first_half
+        to_first_half = _scale(draws + 1, share, total) > earlier_in_first_half
+        yield from deal(first, middle, where[to_first_half], earlier_in_first_half[to_first_half])
+        yield from deal(middle, last, where[~to_first_half], earlier_in_second_half[~to_first_half])
 
     return deal(0, len(quotas), np.arange(len(positions)), positions)
+
+
+def draws_before(position: int, quotas: Sequence[int]) -> list[int]:
+    """How many of the positions before this one `interleave` gives to each source."""
+    if len(quotas) == 1:
+        return [position]
+    middle = len(quotas) // 2
+    to_first_half = position * sum(quotas[:middle]) // max(1, sum(quotas))
+    return draws_before(to_first_half, quotas[:middle]) + draws_before(position - to_first_half, quotas[middle:])
 
 
 def _scale(x: Ints, numerator: int, denominator: int) -> Ints:

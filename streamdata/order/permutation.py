@@ -16,8 +16,10 @@ def permute(elements: Ints, size: int | Ints, key: int | Words) -> Ints:
     sizes = np.broadcast_to(np.asarray(size, np.uint64), elements.shape)
     keys = np.broadcast_to(np.asarray(key, np.uint64), elements.shape)
     result = _feistel(elements.astype(np.uint64), sizes, keys)
-    while (outside := np.flatnonzero(result >= sizes)).size:
+    outside = np.flatnonzero(result >= sizes)
+    while outside.size:
         result[outside] = _feistel(result[outside], sizes[outside], keys[outside])
+        outside = outside[result[outside] >= sizes[outside]]
     return result.astype(np.int64)
 
 
@@ -31,6 +33,11 @@ def _feistel(elements: Words, sizes: Words, keys: Words) -> Words:
     height = (sizes + width - 1) // width
     row, column = np.divmod(elements, width)
     for turn in range(0, _ROUNDS, 2):
-        row = (row + (scramble(keys + (turn << 40) + column) >> 1)) % height
-        column = (column + (scramble(keys + (turn + 1 << 40) + row) >> 1)) % width
+        row = (row + _shift(keys, turn, column)) % height
+        column = (column + _shift(keys, turn + 1, row)) % width
     return row * width + column
+
+
+def _shift(keys: Words, turn: int, other_half: Words) -> Words:
+    """One bit short, so that adding it cannot overflow."""
+    return scramble(keys + (turn << 40) + other_half) >> 1

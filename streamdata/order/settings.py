@@ -20,8 +20,14 @@ class Order:
     - `quasi_random` shuffles the shards, cuts their run into `lanes`, and shuffles windows of about
       `window` samples within each lane, so that a node needs few shards at a time.
     - `partition` gives each rank a fixed random part, reshuffled every epoch.
-    - `auto` is `quasi_random` for URLs, network file systems and data larger than memory, or when
-      `lanes` or `window` is given, and `random` otherwise.
+    - `auto` is `quasi_random` for URLs and for data of more than 32 GB, or when `lanes` or `window`
+      is given, and `random` otherwise.
+
+    Example:
+        >>> order = Order("quasi_random", lanes=4, window=1000)
+
+    Raises:
+        ValueError: For an unknown kind, or `lanes` or `window` with a kind that has none.
     """
 
     kind: str = "auto"
@@ -46,6 +52,16 @@ class Shuffle:
     seed: int
     lanes: tuple[int, ...]
     windows: tuple[int, ...]
+    # Empty until the mix changes mid-run. Then a source keeps the stream of random numbers that it had, and
+    # an offset to its count of draws lets it go on from where it was.
+    streams: tuple[int, ...] = ()
+    offsets: tuple[int, ...] = ()
+
+    def stream(self, source: int) -> int:
+        return self.streams[source] if self.streams else source
+
+    def offset(self, source: int) -> int:
+        return self.offsets[source] if self.offsets else 0
 
 
 def default_lanes(shards: int) -> int:

@@ -19,7 +19,9 @@ class Steps:
 
     def __len__(self) -> int:
         full, tail = divmod(self.length - self.start, self.global_batch)
-        return full + (tail > 0 and not self.drop_last)
+        if tail and not self.drop_last:
+            return full + 1
+        return full
 
     def positions(self, step: int) -> range:
         """The positions of a step, over all ranks."""
@@ -28,11 +30,15 @@ class Steps:
     def share(self, step: int, ranks: range) -> slice:
         """The part of a step that goes to some consecutive ranks."""
         each, extra = divmod(len(self.positions(step)), self.world_size)
-        return slice(*(rank * each + min(rank, extra) for rank in (ranks.start, ranks.stop)))
+        start = ranks.start * each + min(ranks.start, extra)
+        stop = ranks.stop * each + min(ranks.stop, extra)
+        return slice(start, stop)
 
     def _edge(self, step: int) -> int:
         edge = min(self.start + step * self.global_batch, self.length)
         # A tail too short to reach every rank borrows one sample a rank from the step before.
-        if 0 < self.length - edge < self.world_size and step and self.batch_size > 1 and not self.drop_last:
+        is_short_tail = 0 < self.length - edge < self.world_size and not self.drop_last
+        can_borrow = step > 0 and self.batch_size > 1
+        if is_short_tail and can_borrow:
             return edge - self.world_size
         return edge

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.datasets.absence import require_field
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.source import Source, read_rows
+from streamdata.datasets.reading import BoundShard, read_records
+from streamdata.datasets.source import Source
 from streamdata.errors import DataError, MissingFieldError, SampleError
-from streamdata.formats.fields import EVERY_MEMBER, Places
+from streamdata.formats.sources import EVERY_MEMBER, Places
 from streamdata.loading import ordering
-from streamdata.loading.bad_samples import Ledger
+from streamdata.loading.bad_samples import BadSampleLog
+from streamdata.loading.schedule import plan_epoch
 from streamdata.order.cycles import Cycle
 from streamdata.order.hashing import Ints
 from streamdata.order.settings import Order
@@ -22,7 +23,7 @@ from streamdata.pipes.files import ListedPath, TarMembers, listed
 from streamdata.pipes.request import Request
 from streamdata.shards.counting import count_samples
 from streamdata.shards.shard import Shard
-from streamdata.shards.tar_shard import TarShard
+from streamdata.shards.table import SampleRule
 
 _READ_AT_ONCE = 32
 _MAX_BAD_FRACTION = 0.05
@@ -37,8 +38,8 @@ class Item(dict[str, Any]):
 class Samples(Pipe):
     def __init__(self, blend: Blend) -> None:
         self._blend = blend
-        self._ledger = Ledger(_MAX_BAD_FRACTION)
-        self._fields_found: set[str] = set()
+        self._bad_samples = BadSampleLog(_MAX_BAD_FRACTION)
+        self._fields_found: set[tuple[str, ...]] = set()
 
     def __len__(self) -> int:
         return self._count()
@@ -53,21 +54,22 @@ class Samples(Pipe):
         for samples in _samples_for(blend, request):
             for start in range(0, len(samples), _READ_AT_ONCE):
                 rows = blend.rows(samples[start : start + _READ_AT_ONCE])
-                for (shard, _), (key, members) in zip(rows, read_rows(rows, EVERY_MEMBER, by_range=False)):
-                    if not isinstance(shard, TarShard):
-                        raise DataError(f"{shard.file.shown} is not a tar shard.", "Read it with Loader.")
-                    self._ledger.record(1, [(key, members)] if isinstance(members, SampleError) else [])
-                    if not isinstance(members, SampleError):
-                        item = Item(__key__=key, **{extension: io.BytesIO(data) for extension, data in members})
-                        item.places = shard.places
+                for (bound, _), record in zip(rows, read_records(rows, EVERY_MEMBER, by_range=False)):
+                    if not bound.shard.is_tar:
+                        raise DataError(f"{bound.shard.file.shown} is not a tar shard.", "Read it with Loader.")
+                    key, extensions, _ = record.entry
+                    self._bad_samples.record(1, [(key, record.error)] if record.error else [])
+                    if not record.error:
+                        item = Item(__key__=key, **dict(zip(extensions, map(io.BytesIO, record.members))))
+                        item.places = bound.places
                         yield item
 
     def _report_bad(self, item: Any, error: SampleError) -> None:
-        if isinstance(error, MissingFieldError) and error.field not in self._fields_found:
+        if isinstance(error, MissingFieldError) and error.sources not in self._fields_found:
             for source in filter(len, self._blend.sources):
-                require_field(source, error.field, source.rows(np.zeros(1, np.int64))[0][0])
-            self._fields_found.add(error.field)
-        self._ledger.record(0, [(item.get("__key__", "") if isinstance(item, dict) else "", error)])
+                source.require(error.sources, source.rows(np.zeros(1, np.int64))[0][0])
+            self._fields_found.add(error.sources)
+        self._bad_samples.record(0, [(item.get("__key__", "") if isinstance(item, dict) else "", error)])
 
 
 class WebDataset(Samples):
@@ -99,14 +101,14 @@ class WebDataset(Samples):
     def _blend_for(self, *, is_fixed: bool) -> Blend:
         paths = list(listed(self.datapipe._items(Request(self.datapipe._count(), is_fixed=is_fixed))))
         self._open([path for path in dict.fromkeys(paths) if path not in self._shards])
-        return Blend([Source([self._shards[path] for path in paths])])
+        return Blend([Source([BoundShard.of(self._shards[path], Places()) for path in paths])])
 
     def _open(self, paths: Sequence[ListedPath]) -> None:
         for _, run in groupby(sorted(paths, key=lambda path: id(path.found)), lambda path: id(path.found)):
-            shards = {path: path.found.shard(path.name, Places(), path.cache) for path in run}
+            shards = {path: path.found.shard(path.name, SampleRule.for_image(None), path.cache) for path in run}
             for path, shard in shards.items():
                 shard.file.shown = str(path)
-            count_samples(path.found.folder, [shard for shard in shards.values() if isinstance(shard, TarShard)])
+            count_samples(path.found.folder, list(shards.values()))
             self._shards.update((str(path), shard) for path, shard in shards.items())
 
     def _through_steps(self, item: Item) -> Item | None:
@@ -126,7 +128,7 @@ def _samples_for(blend: Blend, request: Request) -> Iterator[Ints]:
     is_costly = ordering.wants_locality(blend)
     if shuffling := request.shuffling:
         order = Order("quasi_random", lanes=request.ranks, window=shuffling.window) if is_costly else Order("random")
-        plan = ordering.plan_epoch(blend, ordering.settle(order, blend, shuffling.seed, 1), shuffling.epoch)
+        plan = plan_epoch(blend, ordering.resolve_order(order, blend, shuffling.seed, 1), shuffling.epoch)
         return map(plan.samples, request.chunks())
     lanes = Cycle(len(blend), 0, request.ranks if is_costly else 1)
     return (blend.in_dataset_order(lanes.windows(positions)[0]) for positions in request.chunks())

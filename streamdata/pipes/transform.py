@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from streamdata.formats.fields import Places, find_fields
-from streamdata.formats.images import decode_image
+from streamdata.datasets.reading import Record
+from streamdata.formats.sources import Places, look_up
+from streamdata.shards.shard import Entry
 
 
 def apply_transform(
@@ -18,10 +19,14 @@ def apply_transform(
 
     A bad sample raises a `DataError`, which the chain's `map` logs before it goes on.
     """
-    key, extensions = item["__key__"], tuple(name for name in item if name.startswith("."))
-    members, parsers = find_fields(("image", "text"), extensions, getattr(item, "places", Places()))
-    stored, text = (parse(_bytes_of(item[extensions[at]]), key) for at, parse in zip(members, parsers))
-    image = decode_image(stored, exif_orientation=exif_orientation)
+    key = item["__key__"]
+    extensions = tuple(name for name in item if name.startswith("."))
+    lookup = look_up(("image", "text"), extensions, getattr(item, "places", Places()))
+    members = [_bytes_of(item[extensions[member]]) for member in lookup.members]
+    record = Record(Entry(key, extensions, 0), lookup, members)
+    encoded = record.value(0, "image")
+    text = record.value(1, "text")
+    image = encoded.decode(exif_orientation=exif_orientation)
     return (
         image if image_transform is None else image_transform(image),
         text if text_transform is None else text_transform(text),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from streamdata.datasets.dataset import blend_of
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import PathLike
 from streamdata.pipes.chain import Pipe
@@ -21,7 +22,7 @@ def build_datapipe(
     rank: int = 0,
 ) -> Pipe:
     """An `IterDataPipe` of (image, text, key): share `rank` of `num_shards`, whatever the process group."""
-    samples = Samples(open_dataset(ds_name, root=ds_root)._blend)
+    samples = Samples(blend_of(open_dataset(ds_name, root=ds_root)))
     share = samples.shuffle().set_shuffle(shuffle).sharding_filter()
     share.apply_sharding(num_shards, rank)
     return share.map(partial(apply_transform, image_transform=image_transform, text_transform=text_transform))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.datasets.dataset import Dataset
+from streamdata.datasets.dataset import Dataset, blend_of
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import PathLike
 from streamdata.errors import DataError
@@ -24,7 +24,6 @@ from streamdata.loading.loader import Loader
 from streamdata.order.hashing import Purpose, hash_words
 from streamdata.order.settings import Order
 from streamdata.recipes.imagenet import EVALUATION, TRAINING
-from streamdata.shards.ffcv_shard import FfcvShard
 from streamdata.storage.files import digest, locked
 
 try:
@@ -119,9 +118,8 @@ class ImagenetFfcvDataModule(LightningDataModule):
     @cached_property
     def _train_and_validation(self) -> tuple[Dataset, Dataset]:
         data = self._exported(self._train_folders)
-        [shard] = data._blend.sources[0].shards
-        assert isinstance(shard, FfcvShard)
-        labels = shard.labels()
+        [shard] = blend_of(data).shards
+        labels = shard.column("label")
         counts = np.bincount(labels)
         if small := [at for at, count in enumerate(counts) if 0 < count <= self._held_out]:
             folder = self._train_folders.root / self._train_folders.classes[small[0]]

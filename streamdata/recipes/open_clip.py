@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from streamdata.loading.loader import Loader
+from streamdata.loading.loader import Loader, outputs_of, steps_of
 
 
 class _OpenClipLoader:
@@ -18,14 +18,14 @@ class _OpenClipLoader:
     @property
     def num_samples(self) -> int:
         """Over all ranks."""
-        steps = self._loader._steps(0)
+        steps = steps_of(self._loader)
         return len(steps) * steps.global_batch if steps.drop_last else steps.length
 
     def __len__(self) -> int:
         return self.num_batches
 
     def __iter__(self) -> Iterator[Any]:
-        outputs = self._loader._pipeline.outputs
+        outputs = outputs_of(self._loader)
         image, text = outputs.place_of("image"), outputs.place_of("text")
         for batch in self._loader:
             yield batch if image is None or text is None else (batch[image], batch[text])

@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from streamdata.errors import warn
-from streamdata.shards import index
-from streamdata.shards.table import Table
-from streamdata.shards.tar_shard import TarShard, strays_warning, unterminated_warning
+from streamdata.shards.oddities import Oddities
+from streamdata.shards.shard import UNCOUNTED, Effort, Shard
 from streamdata.storage import cancellation
 from streamdata.storage.folder import Folder, LocalFolder
 from streamdata.storage.sizes import show_size
@@ -18,33 +17,22 @@ R = TypeVar("R")
 _ROUND_TRIPS_AT_ONCE = 16
 
 
-def count_samples(folder: Folder, shards: Sequence[TarShard]) -> None:
+def count_samples(folder: Folder, shards: Sequence[Shard]) -> None:
     """Counts come from a stored index, else the cached one, else a side file, else a scan."""
-    strays: dict[str, int] = {}
-    unterminated: list[str] = []
+    oddities = Oddities()
 
-    def adopt(shard: TarShard, table: Table | None) -> None:
-        if table:
-            shard.check_ending(table)
-            shard.count = table.samples
-            if not shard.claim:  # Those with one warn when they are first used.
-                strays[shard.file.shown] = table.strays
-                unterminated.extend([] if table.is_terminated else [shard.file.shown])
+    def uncounted() -> list[Shard]:
+        return [shard for shard in shards if shard.count == UNCOUNTED]
 
-    def scan(wait: bool) -> None:
-        uncounted = [shard for shard in shards if shard.count < 0]
-        map_over(folder, lambda s: adopt(s, index.ensure_table(s.file, s.check_ending, wait=wait)), uncounted)
-
-    map_over(folder, lambda s: adopt(s, index.current_table(s.file)), [s for s in shards if not s.stored])
+    in_doubt = [shard for shard in shards if not shard.is_count_certain]
+    map_over(folder, lambda shard: shard.find_count(Effort.LOOK_UP, oddities), in_doubt)
     if folder.is_remote:
-        _announce_scan(folder, [shard for shard in shards if shard.count < 0])
+        _announce_scan(folder, uncounted())
     # Ranks that start together each take the shards that no other has begun, then wait for the rest.
-    scan(wait=False)
-    scan(wait=True)
-    if total := sum(strays.values()):
-        warn(strays_warning(total, folder.show()))
-    if unterminated:
-        warn(unterminated_warning(sorted(unterminated)))
+    map_over(folder, lambda shard: shard.find_count(Effort.SCAN_UNLESS_BEGUN, oddities), uncounted())
+    map_over(folder, lambda shard: shard.find_count(Effort.SCAN, oddities), uncounted())
+    for message in oddities.messages(folder.show()).values():
+        warn(message)
 
 
 def map_over(folder: Folder, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -60,7 +48,7 @@ def map_over(folder: Folder, function: Callable[[T], R], items: Sequence[T]) -> 
         pool.shutdown(cancel_futures=True)
 
 
-def _announce_scan(folder: Folder, shards: Sequence[TarShard]) -> None:
+def _announce_scan(folder: Folder, shards: Sequence[Shard]) -> None:
     if shards:
         size = shards[len(shards) // 2].size
         volume = f", about {show_size(size * len(shards))}," if size else ""

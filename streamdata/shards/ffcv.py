@@ -8,15 +8,14 @@ Integers are little-endian, and pointers count from the start of the file.
 import json
 import math
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from streamdata.errors import SampleError, ShardError
+from streamdata.formats.decoders import as_json
 
 VERSION = 2
 HEADER = struct.Struct("<HHIQQ")  # Version, fields, page size, samples, pointer to the allocation table.
@@ -39,8 +38,6 @@ _CELLS = {
     Kind.JSON: _BLOB,
     Kind.TENSOR: np.dtype("<u8"),
 }
-
-Piece = tuple[int, int, Callable[[memoryview], Any]]  # Offset, size, and what makes a value of those bytes.
 
 
 def row_type(kinds: list[Kind]) -> "np.dtype[np.void]":
@@ -98,27 +95,41 @@ class FfcvFile:
             if field.kind == Kind.IMAGE
         }
 
-    def locate(self, name: str, sample: int) -> Piece:
+    def locate(self, name: str, sample: int) -> tuple[int, int]:
+        """The offset and size of a field's data. A number has none: it is in the sample's row."""
         field = self.fields[name]
         cell = field.cells[sample]
-        piece: Piece
         if field.kind in (Kind.FLOAT, Kind.INT):
-            return 0, 0, lambda _: cell
+            return 0, 0
         if field.kind == Kind.IMAGE:
-            mode, width, height, pointer = cell.item()
-            piece = pointer, int(self._image_sizes[name][sample]), memoryview
-            if mode == RAW:
-                piece = pointer, 3 * width * height, partial(_array, (height, width, 3), np.uint8)
-            if not piece[1]:
+            mode, width, height, offset = cell.item()
+            size = 3 * width * height if mode == RAW else int(self._image_sizes[name][sample])
+            if not size:
                 raise SampleError("its image is empty")
         elif field.kind in (Kind.ARRAY, Kind.TENSOR):
             shape, element = self._array_type(name)
-            piece = int(cell), math.prod(shape) * element.itemsize, partial(_array, shape, element)
+            offset = int(cell)
+            size = math.prod(shape) * element.itemsize
         else:
-            piece = int(cell["pointer"]), int(cell["size"]), bytes if field.kind == Kind.BYTES else _json
-        if piece[0] + piece[1] > self._table_at:
+            offset, size = cell.item()
+        if offset + size > self._table_at:
             raise self._error(f"is damaged: the {name} of sample {sample} lies outside its pages")
-        return piece
+        return offset, size
+
+    def value(self, name: str, sample: int, data: memoryview) -> Any:
+        """A field's value, from the bytes that `locate` pointed at. A JPEG stays encoded."""
+        field = self.fields[name]
+        if field.kind in (Kind.FLOAT, Kind.INT):
+            return field.cells[sample]
+        if field.kind == Kind.IMAGE:
+            mode, width, height, _ = field.cells[sample].item()
+            return np.ndarray((height, width, 3), np.uint8, data) if mode == RAW else data
+        if field.kind in (Kind.ARRAY, Kind.TENSOR):
+            shape, element = self._array_type(name)
+            return np.ndarray(shape, element, data).copy()
+        if field.kind == Kind.JSON:
+            return as_json(bytes(data).rstrip(b"\0"), f"{self._shown}/{sample}")
+        return bytes(data)
 
     def pointers(self) -> Any:
         """Where each sample's data lies, by its first image; zeros if there is none."""
@@ -150,14 +161,3 @@ class FfcvFile:
 
     def _error(self, problem: str, remedy: str = "Copy or export it again") -> ShardError:
         return ShardError(f"{self._shown} {problem}.", f"{remedy}.")
-
-
-def _array(shape: tuple[int, ...], element: Any, data: memoryview) -> Any:
-    return np.ndarray(shape, element, data)
-
-
-def _json(data: memoryview) -> Any:
-    try:
-        return json.loads(bytes(data).rstrip(b"\0"))
-    except (ValueError, RecursionError) as error:
-        raise SampleError(f"its JSON is malformed: {error}") from None

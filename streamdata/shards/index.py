@@ -1,4 +1,7 @@
-"""The index in the user's cache: a table for each shard that has been scanned."""
+"""The index in the user's cache: a table for each version of each shard that has been scanned.
+
+Nodes that share a cache may have copies with other times at one path, so the stamp is part of a table's name.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,15 +9,14 @@ from pathlib import Path
 
 from streamdata.errors import ShardError
 from streamdata.shards import tar
-from streamdata.shards.grouping import group
 from streamdata.shards.table import VERSION, Table, encode_table
 from streamdata.storage.files import cache_home, digest, locked, make_cache_folder, map_file, try_locked, write_whole
 from streamdata.storage.stored_file import StoredFile
 
 
-def table_path(*identity: object) -> Path:
+def table_path(*identity: object, version: int = VERSION) -> Path:
     key = digest(*identity)
-    return cache_home() / f"index-v{VERSION}" / key[:2] / key[2:]
+    return cache_home() / f"index-v{version}" / key[:2] / key[2:]
 
 
 def load_table(path: Path) -> Table | None:
@@ -34,12 +36,23 @@ def save_table(path: Path, data: bytes) -> Table:
 
 def last_table(file: StoredFile) -> Table | None:
     """The table of the shard as it was when last scanned, whatever has become of it since."""
-    return load_table(_path_of(file))
+    name = file.folder.identify(file.name)
+    return load_table(table_path(name)) or load_table(table_path(name, version=1))
 
 
 def current_table(file: StoredFile) -> Table | None:
-    table = last_table(file)
-    return table if table and table.stamp == file.stamp else None
+    return load_table(_path_of(file))
+
+
+def keep_table(file: StoredFile, data: bytes) -> Table:
+    """Saves the table of the shard as it is now, and points `last_table` at it."""
+    path = _path_of(file)
+    table = save_table(path, data)
+    latest = table_path(file.folder.identify(file.name))
+    with suppress(OSError):  # Only a lost shard needs it, and another process may be doing the same.
+        latest.unlink(missing_ok=True)
+        latest.symlink_to(path.name)
+    return table
 
 
 def ensure_table(file: StoredFile, check: Callable[[Table], None], *, wait: bool = True) -> Table | None:
@@ -61,11 +74,11 @@ def ensure_table(file: StoredFile, check: Callable[[Table], None], *, wait: bool
             except ShardError:
                 file.cache_entry.path.unlink(missing_ok=True)  # Let the next run fetch it afresh.
                 raise
-        is_plain = archive.length == stamp.size
-        data = encode_table(group(archive.members), stamp, is_terminated=archive.is_terminated, is_plain=is_plain)
+        data = encode_table(archive, stamp)
         check(Table(memoryview(data)))
-        return save_table(path, data)
+        return keep_table(file, data)
 
 
 def _path_of(file: StoredFile) -> Path:
-    return table_path(file.folder.identify(file.name))
+    path = table_path(file.folder.identify(file.name))
+    return path.with_name(f"{path.name}-{digest(*file.stamp)}")

@@ -1,39 +1,119 @@
-"""What the loader needs of a file of samples. Tar shards and FFCV files both give this."""
+"""What the rest of the library needs of a file of samples. A new container is one subclass of `Shard`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
+from streamdata.formats.sources import Places
 from streamdata.order.cycles import Layout
+from streamdata.shards.oddities import Oddities
 from streamdata.storage.spans import Span
 from streamdata.storage.stored_file import StoredFile
 
+UNCOUNTED = -1
 
-class Shard(Protocol):
-    """Reading is split in two, so that the bytes of many samples can be fetched in one go."""
+
+class Effort(Enum):
+    """How far to go for a shard's count."""
+
+    LOOK_UP = auto()  # In the user's cache.
+    SCAN_UNLESS_BEGUN = auto()  # By another process.
+    SCAN = auto()
+
+
+class Entry(NamedTuple):
+    """One row of a shard, before any of its bytes are read."""
+
+    key: str
+    members: tuple[str, ...]  # Extensions in a tar, and bare names in a file with typed fields.
+    address: int  # Where the shard finds the row again.
+
+
+@dataclass
+class Inspection:
+    """What is odd about a shard, though it can be read."""
+
+    left_out: list[str] = field(default_factory=list)  # The first member of each group that is no sample.
+    is_terminated: bool = True
+
+
+class Shard(ABC):
+    """One file: its rows, and their members' bytes. It knows nothing of decoding, order or ranks.
+
+    Reading takes three steps, so that the bytes of many rows of many shards can be fetched in one go:
+    `entry` says what members a row has, `locate` where some of them lie, and `unpack` takes those bytes.
+    Each may raise `SampleError` for its row, and `ShardError` for the file.
+    """
 
     file: StoredFile
-    count: int
+    count: int  # Of its rows; `UNCOUNTED` until `find_count` has settled it.
+
+    is_tar = False  # Whether it has a table in the index, and members that are files.
+    is_skipped = False
+    is_counted = True  # False for a skipped shard whose count is only a stand-in for the unknown.
+    grouping = 2  # The version of the rules by which members make rows: see `grouping.py`.
+    usual_places = Places()  # Where the file itself says that images and labels are.
+    typed_members: tuple[str, ...] = ()  # The bare names that every row has.
+
+    @abstractmethod
+    def entry(self, row: int) -> Entry: ...
+
+    @abstractmethod
+    def locate(self, entry: Entry, members: Sequence[int]) -> list[Span]: ...
+
+    @abstractmethod
+    def unpack(self, entry: Entry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
+        """For each member: its bytes if it has an extension, else its value."""
+
+    @abstractmethod
+    def stems(self) -> Iterable[str]:
+        """The end of each row's key."""
 
     @property
     def size(self) -> int | None:
         """In bytes as stored, if that can be known."""
+        return self.file.stamp.size
+
+    @property
+    def is_count_certain(self) -> bool:
+        return True
 
     @property
     def has_offsets(self) -> bool:
-        """Whether samples can be located without fetching the whole file."""
+        """Whether rows can be located without fetching the whole file."""
+        return False
+
+    def key(self, row: int) -> str:
+        return self.entry(row).key
 
     def layout(self) -> Layout | None:
-        """None for a shard that is read as one block."""
+        """The blocks within it that are cheap to read together. None if it is one block."""
+        return None
 
-    def stems(self) -> Iterable[str]: ...
+    def confirm_unchanged(self) -> None:  # noqa: B027
+        """Called after each read, for a file whose bytes cannot show that it was replaced."""
 
-    def key(self, row: int) -> str: ...
+    def find_count(self, effort: Effort, oddities: Oddities) -> None:  # noqa: B027
+        """Takes the count from the file itself, whatever a stored index or a side file says."""
 
-    def fields(self, row: int) -> Sequence[str]:
-        """The names that a sample's stored parts can be asked for by."""
+    def scan(self) -> None:
+        """`find_count`, whatever it takes, and without a word of what is odd."""
+        self.find_count(Effort.SCAN, Oddities())
 
-    def locate(self, row: int, fields: tuple[str, ...]) -> tuple[str, list[Span], Any]:
-        """A sample's key, a span for each field, and whatever `unpack` needs. May raise `SampleError`."""
+    def column(self, name: str) -> Any:
+        """A typed member's value in every row, as an array."""
+        raise KeyError(name)
 
-    def unpack(self, key: str, blobs: list[memoryview], recipe: Any) -> list[Any]:
-        """The fields' values, with the image still encoded. May raise `SampleError`."""
+    def inspect(self) -> Inspection:
+        """Checks the whole file against its count."""
+        return Inspection()
+
+    def with_grouping(self, version: int) -> "Shard":
+        """The shard with the rows that it had under that version of the rules."""
+        return self
+
+    def with_count(self, count: int) -> "Shard":
+        """The shard with the count that a saved state implies. Only one that cannot be read takes that on trust."""
+        return self

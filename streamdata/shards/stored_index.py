@@ -3,6 +3,7 @@
     prefix | directory (JSON) | tables
 
 Times are not recorded, since they do not survive copying. A shard is checked by its size.
+In version 1, a row of the directory had one count in place of `Counts`.
 """
 
 import json
@@ -13,25 +14,37 @@ from typing import Any, NamedTuple
 
 from streamdata.errors import ConfigError
 from streamdata.shards.index import load_table, save_table, table_path
-from streamdata.shards.table import PREFIX, Table
+from streamdata.shards.table import PREFIX, Counts, SampleRule, Table
 from streamdata.storage.files import digest, map_file, write_output
 from streamdata.storage.folder import Folder
 
 FILE_NAME = "streamdata.index"  # Other tools glob for .json, .idx and .tar.
-VERSION = 1
+VERSION = 2
 
 _MAGIC = b"sd-index"
 
 
 class Row(NamedTuple):
-    samples: int
+    counts: Counts
     size: int | None
     is_plain: bool
     table_bytes: int
+    table_version: int
 
     @classmethod
     def of(cls, table: Table) -> "Row":
-        return cls(table.samples, table.stamp.size, table.is_plain, len(table.data))
+        return cls(table.counts, table.stamp.size, table.is_plain, len(table.data), table.version)
+
+    @classmethod
+    def parse(cls, cells: list[Any], version: int) -> "Row":
+        if version == 1:
+            samples, size, is_plain, table_bytes = cells
+            return cls(Counts(samples, samples, 0, {}), size, is_plain, table_bytes, 1)
+        return cls(Counts(*cells[0]), *cells[1:])
+
+    def can_serve(self, rule: SampleRule) -> bool:
+        """A table of version 1 has only the groups with a usual image."""
+        return self.table_version > 1 or rule.is_usual
 
 
 def write_index(path: Path, rows: Mapping[str, Row], tables: Iterable[Table]) -> None:
@@ -57,7 +70,7 @@ class StoredIndex:
         directory = bytes(self._read(PREFIX.size, PREFIX.size + length))
         within = name.removesuffix(FILE_NAME)
         try:
-            self.rows = {within + shard: Row(*row) for shard, row in json.loads(directory).items()}
+            self.rows = {within + shard: Row.parse(row, version) for shard, row in json.loads(directory).items()}
             starts = accumulate((row.table_bytes for row in self.rows.values()), initial=PREFIX.size + length)
             self._starts = dict(zip(self.rows, starts))
         except (ValueError, TypeError, AttributeError):

@@ -1,77 +1,230 @@
-"""Where each sample of one shard lies, as bytes that are used in place.
+"""Where each group of members of one tar lies, as bytes that are used in place.
 
-    prefix | summary (JSON) | a row for each sample, and a closing one | a row for each member | stems
+    prefix | summary (JSON) | a row for each group, and a closing one | a row for each member | stems | sections
 
-Samples with the same extensions share a *shape*, so the extensions are stored once.
+Groups with the same extensions share a *shape*, so the extensions are stored once. Every group is kept,
+and a `SampleRule` says which are samples. A *section* is any further named bytes; a reader passes over
+those that it does not know. Version 1 had only the groups with an image, and no sections.
 """
 
 import json
+import os
 import struct
-from itertools import chain
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from streamdata.shards.grouping import Grouping
+import numpy as np
+
+from streamdata.formats.extensions import image_among
+from streamdata.shards import grouping
+from streamdata.shards.grouping import Group
+from streamdata.shards.tar import Archive
 from streamdata.storage.folder import Stamp
 
-VERSION = 1
+VERSION = 2
 PREFIX = struct.Struct("<8sII")  # Magic, version, length of the JSON that follows.
 
 _MAGIC = b"sd-table"
-_SAMPLE = struct.Struct("<III")  # Start of the stem, first member, shape.
-_SAMPLE_AND_NEXT = struct.Struct("<IIII")
+_GROUP = struct.Struct("<III")  # Start of the stem, first member, shape.
+_GROUP_AND_NEXT = struct.Struct("<IIII")
 _MEMBER = struct.Struct("<QI")  # Offset and size.
+_FIRST_GROUPING = "grouping 1"  # A section: the whole table under the first rules, where they give other groups.
 
 
-def encode_table(grouping: Grouping, stamp: Stamp, *, is_terminated: bool, is_plain: bool) -> bytes:
-    shapes: dict[tuple[str, ...], int] = {}
-    members: list[bytes] = []
-    samples, stems = [], bytearray()
-    for stem, fields in grouping.samples:
-        samples.append(_SAMPLE.pack(len(stems), len(members), shapes.setdefault(tuple(fields), len(shapes))))
-        members += [_MEMBER.pack(offset, size) for _, offset, size in fields.values()]
-        stems += stem.encode(errors="surrogateescape")
-    summary = {
-        "stamp": stamp,
-        "samples": len(samples),
-        "members": len(members),
-        "stem_bytes": len(stems),
-        "shapes": list(shapes),
-        "strays": len(grouping.strays),
-        "terminated": is_terminated,
-        "plain": is_plain,
-    }
-    text = json.dumps(summary).encode()
-    samples.append(_SAMPLE.pack(len(stems), len(members), 0))
-    return b"".join(chain([PREFIX.pack(_MAGIC, VERSION, len(text)), text], samples, members, [stems]))
+@dataclass(frozen=True)
+class SampleRule:
+    """Which groups of members are samples."""
+
+    needs_image: bool = True
+    image_member: str | None = None  # An extension, in lower case, that counts as an image beside the usual ones.
+    grouping: int = grouping.VERSION
+
+    @classmethod
+    def for_image(cls, image: str | bool | None) -> "SampleRule":
+        """From `image=` as `open_dataset` takes it, and from STREAMDATA_GROUPING."""
+        version = 1 if os.environ.get("STREAMDATA_GROUPING") == "1" else grouping.VERSION
+        if not isinstance(image, str):
+            return cls(needs_image=image is not False, grouping=version)
+        extension = "." + image.lower().lstrip(".")
+        is_usual = image_among((extension,)) is not None
+        return cls(image_member=None if is_usual else extension, grouping=version)
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it takes the groups with a usual image, and no others."""
+        return self.needs_image and (self.image_member is None or self.grouping == 1)
+
+    def accepts(self, extensions: tuple[str, ...]) -> bool:
+        if not self.needs_image or image_among(extensions) is not None:
+            return True
+        return not self.is_usual and self.image_member in [extension.lower() for extension in extensions]
+
+
+class Counts(NamedTuple):
+    """Enough to count a shard's samples under any rule, without its table."""
+
+    with_image: int
+    with_image_in_grouping_1: int
+    without_image: int
+    members_without_image: dict[str, int]  # How many of the groups without an image have each extension.
+
+    def under(self, rule: SampleRule) -> int:
+        if not rule.needs_image:
+            return self.with_image + self.without_image
+        if rule.grouping == 1:
+            return self.with_image_in_grouping_1
+        if rule.image_member is None:
+            return self.with_image
+        return self.with_image + self.members_without_image.get(rule.image_member, 0)
 
 
 class Table:
-    def __init__(self, data: memoryview) -> None:
-        """Raises `ValueError` unless `data` is a whole table of this version."""
+    """The samples of one tar under one rule. Raises `ValueError` unless `data` is a whole table."""
+
+    def __init__(self, data: memoryview, rule: SampleRule = SampleRule()) -> None:
+        self.data = data
         try:
-            magic, version, length = PREFIX.unpack_from(data)
-            if (magic, version) != (_MAGIC, VERSION):
-                raise ValueError("not a table of this version")
-            self._samples_at = PREFIX.size + length
-            summary = json.loads(bytes(data[PREFIX.size : self._samples_at]))
-            self.stamp = Stamp(*summary["stamp"])
-            self.samples: int = summary["samples"]
-            self.strays: int = summary["strays"]
-            self.is_terminated: bool = summary["terminated"]
-            self.is_plain: bool = summary["plain"]  # Not compressed: the offsets hold for the stored file.
-            self.shapes: list[tuple[str, ...]] = [tuple(shape) for shape in summary["shapes"]]
-            self._members_at = self._samples_at + (self.samples + 1) * _SAMPLE.size
-            self._stems_at = self._members_at + summary["members"] * _MEMBER.size
-            if len(data) != self._stems_at + summary["stem_bytes"]:
-                raise ValueError("cut off")
+            self._read_summary()
         except (struct.error, KeyError, TypeError) as error:
             raise ValueError("not a table") from error
-        self.data = data
+        self._sample_groups = self._groups_under(rule)
+        self.samples: int = self._groups if self._sample_groups is None else len(self._sample_groups)
+
+    def under(self, rule: SampleRule) -> "Table":
+        if rule == SampleRule():
+            return self
+        first_grouping = self.section(_FIRST_GROUPING)
+        if rule.grouping == 1 and rule.needs_image and first_grouping is not None:
+            return Table(first_grouping, rule)
+        return Table(self.data, rule)
 
     def sample(self, row: int) -> tuple[str, tuple[str, ...], int]:
         """A sample's stem, its members' extensions, and the number of its first member."""
-        start, first, shape, stop = _SAMPLE_AND_NEXT.unpack_from(self.data, self._samples_at + row * _SAMPLE.size)
+        if self._sample_groups is not None:
+            row = self._sample_groups[row]
+        return self._group(row)
+
+    def member(self, number: int) -> tuple[int, int]:
+        """Its offset and size."""
+        return _MEMBER.unpack_from(self.data, self._members_at + number * _MEMBER.size)
+
+    def left_out(self) -> Iterator[str]:
+        """The name of the first member of each group that is no sample."""
+        if self._sample_groups is not None:
+            for number in np.setdiff1d(np.arange(self._groups), self._sample_groups).tolist():
+                stem, extensions, _ = self._group(number)
+                yield stem + extensions[0]
+
+    def section(self, name: str) -> memoryview | None:
+        return self._sections.get(name)
+
+    def with_section(self, name: str, content: bytes) -> bytes:
+        """The bytes of this table, with a section added or replaced."""
+        body = self.data[self._groups_at : self._sections_at]
+        return _joined(self._summary, body, {**self._sections, name: content}, self.version)
+
+    def _group(self, number: int) -> tuple[str, tuple[str, ...], int]:
+        start, first, shape, stop = _GROUP_AND_NEXT.unpack_from(self.data, self._groups_at + number * _GROUP.size)
         stem = str(self.data[self._stems_at + start : self._stems_at + stop], "utf-8", "surrogateescape")
         return stem, self.shapes[shape], first
 
-    def member(self, number: int) -> tuple[int, int]:
-        return _MEMBER.unpack_from(self.data, self._members_at + number * _MEMBER.size)
+    def _read_summary(self) -> None:
+        magic, self.version, length = PREFIX.unpack_from(self.data)
+        if magic != _MAGIC or not 1 <= self.version <= VERSION:
+            raise ValueError("not a table of a known version")
+        self._groups_at = PREFIX.size + length
+        summary = self._summary = json.loads(bytes(self.data[PREFIX.size : self._groups_at]))
+        self.stamp = Stamp(*summary["stamp"])
+        self.is_terminated: bool = summary["terminated"]
+        self.is_plain: bool = summary["plain"]  # Not compressed: the offsets hold for the stored file.
+        self.has_plain_names: bool = summary.get("plain_names", False)
+        self.shapes: list[tuple[str, ...]] = [tuple(shape) for shape in summary["shapes"]]
+        if self.version == 1:
+            self._groups = summary["samples"]
+            self.counts = Counts(self._groups, self._groups, summary["strays"], {})
+        else:
+            self._groups = summary["groups"]
+            self.counts = Counts(*summary["counts"])
+
+        self._members_at = self._groups_at + (self._groups + 1) * _GROUP.size
+        self._stems_at = self._members_at + summary["members"] * _MEMBER.size
+        self._sections_at = end = self._stems_at + summary["stem_bytes"]
+        self._sections: dict[str, memoryview] = {}
+        for name, size in summary.get("sections", {}).items():
+            self._sections[name] = self.data[end : end + size]
+            end += size
+        if len(self.data) != end:
+            raise ValueError("cut off")
+
+    def _groups_under(self, rule: SampleRule) -> memoryview | None:
+        """The numbers of the groups that are samples, or None if all are."""
+        is_accepted = [rule.accepts(shape) for shape in self.shapes]
+        if all(is_accepted):
+            return None
+        rows = np.frombuffer(self.data, "<u4", 3 * self._groups, self._groups_at).reshape(-1, 3)
+        return np.flatnonzero(np.array(is_accepted)[rows[:, 2]]).astype(np.uint32).data
+
+
+def encode_table(archive: Archive, stamp: Stamp) -> bytes:
+    groups = grouping.group(archive.members)
+    earlier = grouping.group_as_version_1(archive.members, groups)
+    if earlier is None:
+        return _encode(groups, archive, stamp, None)
+    first_grouping = Table(memoryview(_encode(earlier, archive, stamp, None)))
+    return _encode(groups, archive, stamp, first_grouping)
+
+
+def _encode(groups: list[Group], archive: Archive, stamp: Stamp, first_grouping: Table | None) -> bytes:
+    shapes: dict[tuple[str, ...], int] = {}
+    shape_of_each = []
+    rows = []
+    members: list[bytes] = []
+    stems = bytearray()
+    for stem, own in groups:
+        shape = shapes.setdefault(tuple(own), len(shapes))
+        shape_of_each.append(shape)
+        rows.append(_GROUP.pack(len(stems), len(members), shape))
+        for _, offset, size in own.values():
+            members.append(_MEMBER.pack(offset, size))
+        stems += stem.encode(errors="surrogateescape")
+    rows.append(_GROUP.pack(len(stems), len(members), 0))
+
+    counts = _count(list(shapes), Counter(shape_of_each))
+    sections = {}
+    if first_grouping is not None:
+        counts = counts._replace(with_image_in_grouping_1=first_grouping.samples)
+        sections[_FIRST_GROUPING] = first_grouping.data
+    summary = {
+        "stamp": stamp,
+        "groups": len(groups),
+        "counts": counts,
+        "members": len(members),
+        "stem_bytes": len(stems),
+        "shapes": list(shapes),
+        "terminated": archive.is_terminated,
+        "plain": archive.length == stamp.size,
+        "plain_names": archive.has_plain_names,
+    }
+    return _joined(summary, b"".join([*rows, *members, stems]), sections, VERSION)
+
+
+def _count(shapes: list[tuple[str, ...]], groups_by_shape: Counter[int]) -> Counts:
+    with_image = 0
+    members_without_image: Counter[str] = Counter()
+    for number, groups in groups_by_shape.items():
+        if image_among(shapes[number]) is not None:
+            with_image += groups
+            continue
+        for extension in dict.fromkeys(map(str.lower, shapes[number])):
+            members_without_image[extension] += groups
+    return Counts(with_image, with_image, groups_by_shape.total() - with_image, dict(members_without_image))
+
+
+def _joined(
+    summary: dict[str, Any], body: bytes | memoryview, sections: Mapping[str, bytes | memoryview], version: int
+) -> bytes:
+    sizes = {name: len(content) for name, content in sections.items()}
+    text = json.dumps({**summary, "sections": sizes}).encode()
+    return b"".join([PREFIX.pack(_MAGIC, version, len(text)), text, body, *sections.values()])

@@ -12,6 +12,7 @@ try:
 except ImportError:
     walk = None  # type: ignore[assignment]
 
+IS_NATIVE = walk is not None
 BLOCK = 512
 LARGEST_MEMBER = 1 << 30
 LARGEST_HEADER = 1 << 20
@@ -45,6 +46,7 @@ class Archive:
     members: list[Member]
     length: int
     is_terminated: bool  # Without end-of-archive blocks, it may have been cut between two members.
+    has_plain_names: bool  # Whether each file's name is in its own header: no links, and no long names.
 
 
 def scan(descriptor: int, shown: str) -> Archive:
@@ -56,6 +58,7 @@ def scan(descriptor: int, shown: str) -> Archive:
     notes: dict[bytes, bytes] = {}
     at = buffered_at = padding = 0
     buffer = name = b""
+    has_plain_names = True
     while at < length or not length:
         if walk is not None and not notes and not padding:
             ordinary, at = walk(descriptor, at, length, LARGEST_MEMBER)
@@ -115,6 +118,7 @@ def scan(descriptor: int, shown: str) -> Archive:
         if (kind in _FILES or kind in _LINKS) and not name.endswith(b"/"):
             if size > LARGEST_MEMBER:
                 offset = TOO_LARGE
+            has_plain_names &= is_named_in(header, _text(name))
             members.append((_text(name), offset, size if offset >= BLOCK else 0))
         elif kind in _LINKS:
             del links[len(members)]
@@ -123,7 +127,7 @@ def scan(descriptor: int, shown: str) -> Archive:
             notes = {}
     if links:
         _follow(links, members)
-    return Archive(members, length, is_terminated=padding > 0)
+    return Archive(members, length, is_terminated=padding > 0, has_plain_names=has_plain_names and not links)
 
 
 def declared_size(header: bytes | memoryview) -> int:
@@ -132,6 +136,12 @@ def declared_size(header: bytes | memoryview) -> int:
         return int(bytes(header[124:136]).rstrip(b"\0 ") or b"0", 8)
     except ValueError:
         return int.from_bytes(header[125:136], "big") if header[124] == 0x80 else -1
+
+
+def is_named_in(header: bytes | memoryview, name: str) -> bool:
+    """Whether a header has the last part of a member's name."""
+    stored = bytes(header[:100]).partition(b"\0")[0]
+    return stored.endswith(name.rpartition("/")[2].encode(errors="surrogateescape"))
 
 
 def _checksum_holds(header: bytes) -> bool:

@@ -12,7 +12,10 @@ from streamdata.storage.stored_file import StoredFile
 
 try:
     from streamdata.storage._pread import read_all
+
+    IS_NATIVE = True
 except ImportError:
+    IS_NATIVE = False
 
     def read_all(spans: tuple[tuple[bytes, int, int, int], ...], /) -> list[memoryview | None]:
         return [None] * len(spans)

@@ -32,9 +32,9 @@ def test_files_that_ffcv_wrote_give_its_pixels_and_labels(shared, tmp_path, name
     [shard] = data._blend.sources[0].shards
     for row, entry in enumerate(expected):
         pixels = data[row]["image"]
-        if shard._contents().fields["image"].cells["mode"][row] == 0:
+        if shard.contents().fields["image"].cells["mode"][row] == 0:
             # FFCV decodes with the fast DCT, so its hash checks the stored JPEG, which we decode accurately.
-            offset, size, _ = shard._contents().locate("image", row)
+            offset, size = shard.contents().locate("image", row)
             stored = (tmp_path / "any-name").read_bytes()[offset : offset + size]
             assert pixels.tobytes() == simplejpeg.decode_jpeg(stored).tobytes()
             pixels = simplejpeg.decode_jpeg(stored, fastdct=True, fastupsample=False)

@@ -1,5 +1,7 @@
 """The shapes that batches come in."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from PIL import Image
 from torchvision import transforms as T
 
 from streamdata import ImageTransform, Loader, Order, open_dataset
-from streamdata.loading import host
+from streamdata.loading import ordering
 from streamdata.storage.folder import LocalFolder
 from tests.support.shards import jpeg, write_tar
 
@@ -98,16 +100,17 @@ def test_rank_and_world_size_come_from_the_environment(shards, monkeypatch):
     assert first_batch(shards, fields="label", world_size=1).tolist() == [0, 1]
 
 
-def test_auto_order_takes_locality_where_random_reads_are_slow(shards, monkeypatch):
+def test_auto_order_follows_from_the_data_and_not_from_the_host(shards, monkeypatch):
     def order(shuffle=True):
         return Loader(open_dataset(shards), shuffle=shuffle).state_dict()["order"]
 
     assert (order(), order(Order(lanes=2))) == ("random", "quasi_random")
     with monkeypatch.context() as patch:
-        patch.setattr(host, "memory_bytes", lambda: 10_000)
+        patch.setattr(ordering, "LARGEST_FOR_RANDOM_ORDER", 10_000)
         assert order() == "quasi_random"
     monkeypatch.setattr(LocalFolder, "is_on_network", lambda _: True)
-    assert order() == "quasi_random"
+    monkeypatch.setattr(os, "sysconf", lambda _: 1)  # A host with one byte of memory.
+    assert order() == "random"
 
 
 @pytest.mark.parametrize(

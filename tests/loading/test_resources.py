@@ -17,9 +17,9 @@ import pytest
 import torch
 
 from streamdata import ImageTransform, Loader, open_dataset
-from streamdata.loading import host, pipeline
+from streamdata.loading import executor, host
 from streamdata.loading.job import Job
-from streamdata.loading.memory import BatchMemory
+from streamdata.workers.memory import MemoryPool
 from tests.support.resources import in_use, wait_until
 from tests.support.shards import write, write_shards
 
@@ -42,20 +42,20 @@ def test_nothing_overwrites_a_kept_view_of_a_batch(loader):
 
 
 def test_memory_is_used_again_only_when_its_last_view_is_gone():
-    memory = BatchMemory(4, 100, spares=2, pinned=False)
-    view = memory.take(4)[1:]
+    memory = MemoryPool(spares=2, pinned=False)
+    view = memory.take(4, 100)[1:]
     address = view.untyped_storage().data_ptr()
-    other = memory.take(4)
+    other = memory.take(4, 100)
     assert other.data_ptr() != address
     del view
-    assert memory.take(4).data_ptr() == address
+    assert memory.take(4, 100).data_ptr() == address
 
 
 def test_pinned_memory_is_never_used_again(monkeypatch):
     asked = []
     monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory, **_: asked.append(pin_memory))
-    memory = BatchMemory(4, 100, spares=2, pinned=True)
-    memory.take(4), memory.take(4)
+    memory = MemoryPool(spares=2, pinned=True)
+    memory.take(4, 100), memory.take(4, 100)
     assert asked == [True, True]
 
 
@@ -150,7 +150,7 @@ def test_past_what_threads_can_do_the_kernel_runs_in_processes(shards, monkeypat
 
     threaded, children = run()
     assert not any(children)
-    monkeypatch.setattr(pipeline, "MOST_THREADS", 0)
+    monkeypatch.setattr(executor, "MOST_THREADS", 0)
     in_processes, children = run()
     assert children[0] and in_processes == threaded
 
@@ -158,7 +158,7 @@ def test_past_what_threads_can_do_the_kernel_runs_in_processes(shards, monkeypat
 def test_too_little_shared_memory_is_a_clear_error(shards, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(MemoryError, match="--shm-size"):
-        list(Loader(open_dataset(shards), 8, image_transform=SMALL, text_transform=str.upper))
+        list(Loader(open_dataset(shards), 8, image_transform=SMALL, worker_type="process"))
 
 
 @pytest.mark.parametrize("start_method", ["spawn"], indirect=True)
@@ -169,8 +169,8 @@ def test_a_lambda_under_spawn_is_a_clear_error(shards, start_method):
 
 def test_a_pass_that_is_closed_in_one_of_its_own_threads_does_not_wait_for_itself(shards, monkeypatch):
     """That is what the garbage collector may do."""
-    before, passes, make = in_use(), [], Job.make
-    monkeypatch.setattr(Job, "make", lambda *arguments: (passes and passes.pop().close()) or make(*arguments))
+    before, passes, make = in_use(), [], Job.decode
+    monkeypatch.setattr(Job, "decode", lambda *arguments: (passes and passes.pop().close()) or make(*arguments))
     batches = iter(Loader(open_dataset(shards), 2, image_transform=SMALL, num_workers=1, batches_ahead=1))
     gate, read = threading.Semaphore(1), Job.read
     monkeypatch.setattr(Job, "read", lambda *arguments: gate.acquire() and read(*arguments))

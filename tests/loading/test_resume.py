@@ -99,7 +99,7 @@ def test_resuming_reads_nothing_that_it_skips(shards, monkeypatch):
     labels([first], 5)
     rows = []
     monkeypatch.setattr(
-        job, "read_rows", lambda wanted, *a, real=job.read_rows, **k: rows.extend(wanted) or real(wanted, *a, **k)
+        job, "read_records", lambda wanted, *a, real=job.read_records, **k: rows.extend(wanted) or real(wanted, *a, **k)
     )
     assert len(labels(restored([single(shards, num_workers=2)], first.state_dict()))) == len(rows) == 10
 
@@ -145,7 +145,7 @@ def test_a_state_from_other_data_is_refused_with_the_difference(shards, tmp_path
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "later release"),
+        ({"version": 3}, "later release"),
         ({"samples_delivered": 63}, "outside"),
         ({"order": "sequential"}, "sequential"),
     ],

@@ -11,6 +11,7 @@ from streamdata.order.hashing import hash_words, uniform
 from streamdata.order.locality import blocks_held, nodes_per_block
 from streamdata.order.plan import Plan
 from streamdata.order.settings import Shuffle, default_lanes, default_window
+from streamdata.order.stand_ins import candidates_for
 from streamdata.order.steps import Steps
 
 shard_counts = st.lists(st.integers(0, 40), min_size=1, max_size=12).filter(any)
@@ -103,7 +104,7 @@ def test_stand_ins_come_from_the_window_and_from_outside_the_batch_first():
     plan = plan_of([10] * 8, lanes=2, window=10)
     window = set(range(first := int(plan.samples(np.array([3]))[0]) // 10 * 10, first + 10))
     taken = set(sorted(window)[:7])
-    order = list(plan.substitutes(3, taken, lambda samples: samples))
+    order = list(candidates_for(plan, np.array([3]), taken, lambda samples: samples < 0)[0].near)
     assert (set(order[:3]), set(order[3:10])) == (window - taken, taken)
     assert Counter(order) == Counter(range(80))
     assert order[:4] == [49, 47, 48, 46]  # Saved states rely on these.

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterDataPipe
 
 from streamdata import DataError, apply_transform, build_datapipe, build_preprocess
-from streamdata.datasets import source
+from streamdata.datasets import reading
 from streamdata.pipes import SHARDING_PRIORITIES, FileLister, FileOpener
 from tests.support.ranks import ROOT, torchrun
 from tests.support.readers import chain
@@ -132,9 +132,9 @@ def test_shards_are_shuffled_too(tmp_path):
 
 def test_64_consumers_read_each_byte_once(tmp_path, monkeypatch):
     """In the classic recipe each of them read every tar."""
-    folder, reads, real = write_shards(tmp_path, [32] * 4), Counter(), source.read_spans
+    folder, reads, real = write_shards(tmp_path, [32] * 4), Counter(), reading.read_spans
     monkeypatch.setattr(
-        source, "read_spans", lambda spans, **k: reads.update((f.name, at) for f, at, _ in spans) or real(spans, **k)
+        reading, "read_spans", lambda spans, **k: reads.update((f.name, at) for f, at, _ in spans) or real(spans, **k)
     )
     assert sum(len(list(share(chain(folder).shuffle(), 64, rank))) for rank in range(64)) == 128
     assert (len(reads), set(reads.values())) == (3 * 128, {1})

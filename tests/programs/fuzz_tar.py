@@ -10,9 +10,10 @@ from collections import Counter
 from unittest import mock
 
 from streamdata import DataError
+from streamdata.formats.extensions import image_among
 from streamdata.shards import tar
 from streamdata.shards.grouping import group
-from streamdata.shards.table import Table, encode_table
+from streamdata.shards.table import SampleRule, Table, encode_table
 from streamdata.storage.folder import Stamp
 from tests.support.shards import link, tar_bytes
 
@@ -93,9 +94,11 @@ def run(seed, rounds):
                 outcomes["refused"] += 1
                 continue
             assert all(size >= 0 and offset + size <= len(data) for _, offset, size in members)
-            grouping = group(members)
-            table = Table(memoryview(encode_table(grouping, Stamp(0, ""), is_terminated=True, is_plain=True)))
-            assert [table.sample(row)[0] for row in range(table.samples)] == [stem for stem, _ in grouping.samples]
+            table = Table(memoryview(encode_table(outcome(), Stamp(0, ""))))
+            for version in (1, 2):
+                own = table.under(SampleRule(grouping=version))
+                stems = [stem for stem, fields in group(members, version) if image_among(tuple(fields)) is not None]
+                assert [own.sample(row)[0] for row in range(own.samples)] == stems
             outcomes["read"] += 1
     return outcomes
 

@@ -61,7 +61,7 @@ def test_get_loader_evaluates_everything_in_order_whatever_it_is_told(file):
     ("options", "order"), [({}, "random"), ({"in_memory": 0}, "quasi_random"), ({"shuffle": 0}, "partition")]
 )
 def test_get_loader_trains_in_the_order_asked_for(file, monkeypatch, options, order):
-    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "2")
     loader = get_loader(file, 4, 2, True, 0, True, 0, res=16, **options)
     labels = torch.cat([labels for _, labels in loader]).tolist()
     assert (loader.state_dict()["order"], len(set(labels))) == (order, 8)

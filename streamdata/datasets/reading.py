@@ -1,0 +1,101 @@
+"""Reading rows of shards: all the bytes in one go, and then each source's value."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from streamdata.errors import MissingFieldError, SampleError, detached
+from streamdata.formats.decoders import EncodedImage
+from streamdata.formats.sources import Lookup, Places, Source, look_up, name_of
+from streamdata.shards.shard import Entry, Shard
+from streamdata.storage.spans import Span, read_spans
+
+
+@dataclass(frozen=True, slots=True)
+class BoundShard:
+    """A shard, with what its dataset says about it."""
+
+    shard: Shard
+    places: Places
+
+    @classmethod
+    def of(cls, shard: Shard, places: Places) -> "BoundShard":
+        return cls(shard, places.over(shard.usual_places))
+
+
+Row = tuple[BoundShard, int]
+
+
+@dataclass(slots=True)
+class Record:
+    """The members of one sample that hold some sources, read but not yet decoded."""
+
+    entry: Entry
+    lookup: Lookup
+    members: Sequence[Any] = ()
+    size: int = 0  # Of what was read, in bytes.
+    error: SampleError | None = None  # Why nothing of the sample could be read.
+
+    def value(self, number: int, source: Source) -> Any:
+        """Decodes the `number`-th of the sources that were asked for. Raises `SampleError`."""
+        if self.error:
+            raise self.error
+        reader = self.lookup.readers[number]
+        if reader is None:
+            raise MissingFieldError(name_of(source))
+        member, decode = reader
+        return decode(self.members[member], self.entry.key)
+
+
+def read_records(rows: Sequence[Row], sources: tuple[Source, ...], *, by_range: bool) -> list[Record]:
+    """With `by_range`, remote shards are not downloaded whole if that can be helped."""
+    records = []
+    spans: list[Span] = []
+    span_ends = []
+    for bound, row in rows:
+        entry = bound.shard.entry(row)
+        record = Record(entry, look_up(sources, entry.members, bound.places))
+        try:
+            spans += bound.shard.locate(entry, record.lookup.members)
+        except SampleError as error:
+            record.error = detached(error)
+        records.append(record)
+        span_ends.append(len(spans))
+
+    shards = {bound.shard for bound, _ in rows}
+    ranged = {shard.file for shard in shards if by_range and shard.file.folder.is_remote and shard.has_offsets}
+    blobs = read_spans(spans, by_range=ranged)
+    for shard in shards:
+        shard.confirm_unchanged()
+
+    start = 0
+    for (bound, _), record, end in zip(rows, records, span_ends):
+        if record.error is None:
+            own = blobs[start:end]
+            record.size = sum(map(len, own))
+            try:
+                record.members = bound.shard.unpack(record.entry, record.lookup.members, own)
+            except SampleError as error:
+                record.error = detached(error)
+        start = end
+    return records
+
+
+def read_rows(
+    rows: Sequence[Row], sources: tuple[str, ...], *, by_range: bool
+) -> list[tuple[str, list[Any] | SampleError]]:
+    """Each sample's key, and its values or why it has none. The source `image` is left as it is stored."""
+    results: list[tuple[str, list[Any] | SampleError]] = []
+    for record in read_records(rows, sources, by_range=by_range):
+        try:
+            values = [_plain(record.value(number, source), source) for number, source in enumerate(sources)]
+            results.append((record.entry.key, values))
+        except SampleError as error:
+            results.append((record.entry.key, detached(error)))
+    return results
+
+
+def _plain(value: Any, source: str) -> Any:
+    if not isinstance(value, EncodedImage):
+        return value
+    return value.stored if source == "image" else value.decode()

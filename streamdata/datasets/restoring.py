@@ -1,0 +1,113 @@
+"""Bringing a source back to what it was when a state was saved. Two things may have changed it since.
+
+A shard may be lost. It cannot be counted, and a new node has no cached index. But the state has the
+figures of the shards that were skipped already, and the totals, which settle one more.
+
+The rules that group members into samples may have been corrected. Every table keeps the earlier groups.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from streamdata.datasets.identity import SourceIdentity, identify_source, source_difference
+from streamdata.datasets.source import Source
+from streamdata.order.hashing import Ints
+from streamdata.shards.shard import Shard
+
+
+def restore(source: Source, saved: SourceIdentity) -> Source:
+    """The variant of the source that the state knows; or, if there is none, the nearest."""
+    if saved["shards"] != len(source.shards):
+        return source
+    variants = [source]
+    if saved.get("grouping", 1) == 1:
+        variants = [*_under_first_grouping(source), source]
+    for variant in variants:
+        restored = _with_saved_counts(variant, saved)
+        if not source_difference(saved, identify_source(restored)):
+            break
+    return restored
+
+
+def remedy_for(sources: list[Source], restored: list[Source]) -> str:
+    """What may help if a state is refused even after `restore`."""
+    counts = {}
+    for before, after in zip(sources, restored):
+        for number, shard in before.skipped.items():
+            if not shard.is_counted and after.shards[number].count:
+                counts[shard.file.shown] = after.shards[number].count
+    if counts:
+        return f"give the counts that the state implies: skip_shards={counts}"
+    if any(source.skipped and source.selection is not None for source in restored):
+        return "if its keys came from a skipped shard, use a stored index or a STREAMDATA_CACHE that has them"
+    if any(shard.with_grouping(1).count != shard.count for source in sources for shard in source.shards):
+        return (
+            "if the state is from streamdata 0.1, which made other samples of these members, set STREAMDATA_GROUPING=1"
+        )
+    return "name any shard that is damaged or gone in skip_shards"
+
+
+def _with_shards(source: Source, shards: list[Shard]) -> Source:
+    return Source([replace(bound, shard=shard) for bound, shard in zip(source.bound, shards)])
+
+
+def _under_first_grouping(source: Source) -> Iterator[Source]:
+    whole = _with_shards(source, [shard.with_grouping(1) for shard in source.shards])
+    if source.selection is None or np.all(source.selection < whole.stored_samples):
+        yield Source(whole.bound, source.selection, source.unsearched)  # As if selected by the same indices.
+    if source.selection is not None and not np.array_equal(whole.counts, source.counts):
+        yield Source(whole.bound, _with_the_same_stems(source, whole), source.unsearched)  # Or by the same keys.
+
+
+def _with_the_same_stems(source: Source, whole: Source) -> Ints:
+    numbers, rows = source.find(np.arange(len(source)))
+    is_changed = whole.counts != source.counts
+    selections = [(whole.starts[numbers] + rows)[~is_changed[numbers]]]
+    for number in np.flatnonzero(is_changed).tolist():
+        stems = list(source.shards[number].stems())
+        selected = {stems[row] for row in rows[numbers == number].tolist()}
+        is_selected = [stem in selected for stem in whole.shards[number].stems()]
+        selections.append(whole.starts[number] + np.flatnonzero(is_selected))
+    return np.sort(np.concatenate(selections))
+
+
+def _with_saved_counts(source: Source, saved: SourceIdentity) -> Source:
+    skipped = source.skipped
+    if not skipped:
+        return source
+    counts = source.counts.copy()
+    newly_skipped = []
+    for number in skipped:
+        if str(number) in saved["skipped"]:
+            counts[number] = saved["skipped"][str(number)]
+        else:
+            newly_skipped.append(number)
+    if newly_skipped:
+        doubtful = min(newly_skipped, key=lambda number: skipped[number].is_counted)
+        unexplained = saved["samples"] - counts.sum()
+        counts[doubtful] = max(0, counts[doubtful] + unexplained)
+
+    shards = list(source.shards)
+    for number, shard in skipped.items():
+        shards[number] = shard.with_count(int(counts[number]))
+    whole = _with_shards(source, shards)
+    selection = _with_guesses(source, whole, saved) if source.unsearched else source.selection
+    return Source(whole.bound, selection, source.unsearched)
+
+
+def _with_guesses(source: Source, whole: Source, saved: SourceIdentity) -> Ints:
+    """A keep-list's selection, with as many samples of each lost shard as it had. All are bad, so any will do."""
+    numbers, rows = source.find(np.arange(len(source)))
+    certain = (whole.starts[numbers] + rows)[~np.isin(numbers, source.unsearched)]
+    known = saved.get("selected_in_skipped", {})
+    wanted = {number: known.get(str(number), 0) for number in source.unsearched}
+    unknown = [number for number in wanted if str(number) not in known]
+    if unknown:
+        wanted[unknown[0]] = saved["selected"] - len(certain) - sum(wanted.values())
+
+    selections = [certain]
+    for number, count in wanted.items():
+        selections.append(whole.starts[number] + np.arange(min(count, whole.counts[number])))
+    return np.sort(np.concatenate(selections))

@@ -1,0 +1,272 @@
+"""From a loader's `fields` and transforms to a flat list of outputs, and back to the shape that was asked for."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streamdata.errors import suggest
+from streamdata.fields.collate import Stacking, StackTensors, stack
+from streamdata.fields.field import Field, OneOf, Transform
+from streamdata.fields.output import Output, is_image_source
+from streamdata.formats.extensions import CAPTION_EXTENSIONS, kind_of
+from streamdata.formats.sources import NAMED_SOURCES, Decoded, Source
+from streamdata.order.hashing import Purpose
+from streamdata.storage.files import digest
+
+Asked = str | Field | OneOf
+Fields = Asked | Sequence[Asked] | Mapping[str, Asked]
+ImageTransforms = Transform | Sequence[Transform | None] | None
+
+COMPUTED_SOURCES = ("key", "index", "crop")
+_MOST_VIEWS = 64  # As many as the kernel makes of one image.
+
+
+@dataclass(frozen=True)
+class _Item:
+    """One item of `fields`. With a list of image transforms, it has an output for each view."""
+
+    name: str
+    outputs: range
+    has_views: bool = False
+
+
+class Outputs(Sequence[Output]):
+    def __init__(
+        self,
+        fields: Fields,
+        image_transform: ImageTransforms,
+        text_transform: Transform | None,
+        columns: Callable[[], Collection[str]],
+    ) -> None:
+        """`columns` gives the bare names that the dataset has. It is called only if a field may be one."""
+        self._is_dict = isinstance(fields, Mapping)
+        self._is_single = isinstance(fields, Asked)
+        builder = _Builder(image_transform, text_transform, columns)
+        self._items = [builder.add(name, asked) for name, asked in _named(fields)]
+        self._outputs = builder.finish(self._items)
+        self.crop_view = builder.crop_view  # The output that the source `crop` describes, if that is asked for.
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._outputs[number]
+
+    def __iter__(self) -> Any:
+        return iter(self._outputs)
+
+    def arrange(self, values: Sequence[Any]) -> Any:
+        """A sample or a batch in the shape of `fields`. Views stand side by side in a tuple, or as a list in a dict."""
+        if self._is_dict:
+            arranged = {}
+            for item in self._items:
+                own = [values[number] for number in item.outputs]
+                arranged[item.name] = own if item.has_views else own[0]
+            return arranged
+        flat = tuple(values[number] for item in self._items for number in item.outputs)
+        if self._is_single and len(flat) == 1:
+            return flat[0]
+        return flat
+
+    def collate(self, samples: list[Any], stack_tensors: StackTensors) -> Any:
+        """Stacks what `sample_transform` made. A part that kept its name or place is stacked as it would have been."""
+        usual = self.arrange([replace(output.stacking, numbers=True) for output in self._outputs])
+        return _stack_like(samples, usual, stack_tensors)
+
+    def place_of(self, source: str) -> int | None:
+        """Where the first output with this source is, in a batch that is a tuple."""
+        if not self._is_dict:
+            in_order = [self._outputs[number] for item in self._items for number in item.outputs]
+            for place, output in enumerate(in_order):
+                if source in output.sources:
+                    return place
+        return None
+
+
+class _Builder:
+    def __init__(
+        self, image_transform: ImageTransforms, text_transform: Transform | None, columns: Callable[[], Collection[str]]
+    ) -> None:
+        self._has_views = isinstance(image_transform, list | tuple)
+        self._views: list[Any] = (
+            list(image_transform) if isinstance(image_transform, list | tuple) else [image_transform]
+        )
+        self._text_transform = text_transform
+        self._columns = columns
+        self._outputs: list[Output] = []
+        self._likes: dict[int, str] = {}
+        self._by_bare_name: dict[str, _Item] = {}
+        self._streams_taken: Counter[str] = Counter()
+        self._arguments_used: set[str] = set()
+        self.crop_view: int | None = None
+        if not 1 <= len(self._views) <= _MOST_VIEWS:
+            raise ValueError(f"There must be from 1 to {_MOST_VIEWS} image transforms.")
+        for transform in (*self._views, text_transform):
+            if not (transform is None or callable(transform)):
+                raise TypeError(f"A transform must be callable, and {transform!r} is not.")
+
+    def add(self, name: str, asked: Asked) -> _Item:
+        if isinstance(asked, str) and asked in self._by_bare_name:  # One value under two names.
+            return replace(self._by_bare_name[asked], name=name)
+        field = asked if isinstance(asked, Field) else Field(asked)
+        names = _sources_of(field)
+        transforms, has_views = self._transforms_for(field)
+        first = len(self._outputs)
+        for transform in transforms:
+            if field.like is not None:
+                self._likes[len(self._outputs)] = field.like
+            output = Output(
+                name=name,
+                sources=tuple(self._source(one, is_bare=isinstance(asked, str)) for one in names),
+                weights=field.source.weights if isinstance(field.source, OneOf) else None,
+                transform=transform,
+                stream=self._stream(name, field),
+                stacking=_stacking(asked, transform),
+            )
+            self._outputs.append(output)
+        item = _Item(name, range(first, len(self._outputs)), has_views)
+        if isinstance(asked, str):
+            self._by_bare_name[asked] = item
+        return item
+
+    def finish(self, items: list[_Item]) -> list[Output]:
+        if not items:
+            raise ValueError("There must be at least one field.")
+        if sum(output.image_transform is not None for output in self._outputs) > _MOST_VIEWS:
+            raise ValueError(f"There can be at most {_MOST_VIEWS} image transforms.")
+        if any(view is not None for view in self._views):
+            self._check_used("image_transform", "'image'", is_image_source)
+        if self._text_transform is not None:
+            self._check_used("text_transform", "'text' and 'texts'", _may_be_text)
+        if any(output.sources == ("crop",) for output in self._outputs):
+            self.crop_view = self._first_view()
+        first_outputs = {item.name: item.outputs[0] for item in reversed(items)}
+        for number in self._likes:
+            leader = self._outputs[self._leader_of(number, first_outputs)]
+            self._outputs[number] = replace(self._outputs[number], stream=leader.stream)
+        return self._outputs
+
+    def _transforms_for(self, field: Field) -> tuple[list[Transform | None], bool]:
+        """The field's own, or else the loader's for its kind of source. Also says whether they are views."""
+        names = _sources_of(field)
+        if field.transform is None and "image" in names:
+            self._arguments_used.add("image_transform")
+            return self._views, self._has_views
+        if field.transform is None and ("text" in names or "texts" in names):
+            self._arguments_used.add("text_transform")
+            return [self._text_transform], False
+        return [field.transform], False
+
+    def _source(self, name: str, *, is_bare: bool) -> Source:
+        if name.startswith("."):
+            return name if is_bare or ":" in name else Decoded(name)
+        known = (*NAMED_SOURCES, *COMPUTED_SOURCES)
+        if name not in known and name not in self._columns():
+            advice = suggest(name, [*known, *self._columns()])
+            raise ValueError(f"There is no field {name!r}. {advice} A member needs a dot: '.json'.")
+        return name
+
+    def _stream(self, name: str, field: Field) -> tuple[Purpose, int]:
+        """Saved states rely on those of images and captions. Others go by name, so that a new field moves none."""
+        kind = field.source if field.source in ("image", "text", "texts") else f"field {name}"
+        turn = self._streams_taken[str(kind)]
+        self._streams_taken[str(kind)] += 1
+        if kind == "image":
+            return Purpose.IMAGE, turn
+        if kind in ("text", "texts"):
+            return Purpose.TEXT, turn
+        return Purpose.FIELD, int(digest(name, turn)[:16], 16)
+
+    def _check_used(self, argument: str, served: str, may_be_meant: Callable[[str], bool]) -> None:
+        if argument in self._arguments_used:
+            return
+        problem = f"{argument} is for {served} with no transform of their own, and fields has none of those"
+        for output in self._outputs:
+            source = output.sources[0]
+            name = source.extension if isinstance(source, Decoded) else source
+            if may_be_meant(name):
+                raise ValueError(f"{problem}.\nGive the transform to its field: Field({name!r}, transform).")
+        warnings.warn(f"{problem}, so it is not used.", stacklevel=5)
+
+    def _first_view(self) -> int:
+        for output in self._outputs:
+            if "crop" in output.sources and output.weights:
+                raise ValueError("OneOf cannot draw the field 'crop'.")
+        for number, output in enumerate(self._outputs):
+            if output.image_transform:
+                return number
+            if output.holds_images and output.transform:
+                break
+        raise ValueError(
+            "The field 'crop' describes the first image that is transformed, and that needs an ImageTransform.\n"
+            "ImageTransform.from_torchvision converts the usual pipelines."
+        )
+
+    def _leader_of(self, number: int, first_outputs: dict[str, int]) -> int:
+        followed = set()
+        while number in self._likes:
+            like = self._likes[number]
+            if like not in first_outputs:
+                raise ValueError(f"like={like!r} names no field. {suggest(str(like), first_outputs)}")
+            if number in followed:
+                raise ValueError(f"like={like!r} leads in a circle. Leave it out of one field.")
+            followed.add(number)
+            number = first_outputs[like]
+        return number
+
+
+def _named(fields: Fields) -> list[tuple[str, Asked]]:
+    """In a tuple, a field goes by the name of its source."""
+    if isinstance(fields, Mapping):
+        return list(fields.items())
+    named = []
+    for asked in [fields] if isinstance(fields, Asked) else fields:
+        field = asked if isinstance(asked, Field) else Field(asked)
+        named.append((" or ".join(_sources_of(field)), asked))
+    return named
+
+
+def _sources_of(field: Field) -> tuple[str, ...]:
+    return field.source.sources if isinstance(field.source, OneOf) else (field.source,)
+
+
+def _may_be_text(name: str) -> bool:
+    is_member = name.startswith(".")
+    return name in ("text", "texts") or (is_member and (":" in name or kind_of(name) in CAPTION_EXTENSIONS))
+
+
+def _stacking(asked: Asked, transform: Transform | None) -> Stacking:
+    source = asked.source if isinstance(asked, Field) else asked
+    if source == "texts":
+        return Stacking(never=True)
+    is_bare_member = isinstance(asked, str) and asked.startswith(".") and ":" not in asked
+    keeps_numbers = is_bare_member or asked in ("image", "text")
+    return Stacking(numbers=not keeps_numbers, dicts=transform is not None, allows_ragged=transform is None)
+
+
+def _stack_like(samples: list[Any], usual: Any, stack_tensors: StackTensors) -> Any:
+    """`usual` has the rule of each output, arranged as the fields are."""
+    first = samples[0]
+    if isinstance(usual, Stacking):
+        return stack(samples, usual, stack_tensors)
+
+    if isinstance(first, Mapping):
+        rules = usual if isinstance(usual, dict) else {}
+        if any(sample.keys() != first.keys() for sample in samples):
+            raise ValueError("sample_transform gave dicts with different keys.\nGive the same, or pass collate_fn.")
+        batch = {}
+        for name in first:
+            batch[name] = _stack_like([sample[name] for sample in samples], rules.get(name), stack_tensors)
+        return batch
+
+    if isinstance(first, tuple) or (isinstance(first, list) and isinstance(usual, tuple | list)):
+        has_usual_places = isinstance(usual, tuple | list) and len(usual) == len(first)
+        columns = []
+        for place, values in enumerate(zip(*samples, strict=True)):
+            columns.append(_stack_like(list(values), usual[place] if has_usual_places else None, stack_tensors))
+        if isinstance(usual, list):  # The views of an image, in a dict.
+            return columns
+        return first._make(columns) if hasattr(first, "_make") else tuple(columns)
+    return stack(samples, Stacking(numbers=True), stack_tensors)

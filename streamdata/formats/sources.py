@@ -1,0 +1,214 @@
+"""Which member of a sample holds a source, and which decoder reads it.
+
+A *source* is where a field's value comes from:
+
+    "image", "text", "texts", "label"    a named one, found in its usual members or by the dataset's `Places`
+    ".seg.png"                           a member: its bytes, or with `Decoded` its value
+    ".json:scores.aesthetic"             a path into a JSON member
+    "similarity"                         a column
+
+A tar's members are named by their extensions, and are bytes. Those of FFCV and Parquet files have bare
+names, and come as values already.
+"""
+
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from streamdata.errors import MissingFieldError, SampleError
+from streamdata.formats import decoders
+from streamdata.formats.decoders import Decoder, EncodedImage
+from streamdata.formats.extensions import CAPTION_EXTENSIONS, image_among, kind_of
+from streamdata.formats.text import filled_lines
+
+NAMED_SOURCES = ("image", "text", "texts", "label")
+
+EVERY_MEMBER = ("*",)  # In place of sources: reads all members, and decodes none.
+
+_USUAL_MEMBERS = {"text": (*CAPTION_EXTENSIONS, ".json"), "label": (".cls", ".json")}
+_USUAL_JSON_KEYS = {"text": ("caption", "text", "txt"), "label": ("label",)}
+
+
+class Places(NamedTuple):
+    """Where a dataset keeps its named sources, if not in the usual members: `.ext`, `.json:a.b` or a column."""
+
+    image: str | None = None
+    text: str | None = None
+    label: str | None = None
+
+    def of(self, source: str) -> str | None:
+        return getattr(self, source.removesuffix("s"))
+
+    def over(self, usual: "Places") -> "Places":
+        return Places(self.image or usual.image, self.text or usual.text, self.label or usual.label)
+
+
+class Decoded(NamedTuple):
+    """A member that is to be decoded by its extension."""
+
+    extension: str
+
+
+Source = str | Decoded
+
+
+class Lookup(NamedTuple):
+    """How to read some sources from any sample that has the same members."""
+
+    members: tuple[int, ...]  # Those to read, each once.
+    readers: tuple[tuple[int, Decoder] | None, ...]  # For each source: which of `members`, and how. None if absent.
+
+
+def name_of(source: Source) -> str:
+    return source.extension if isinstance(source, Decoded) else source
+
+
+@lru_cache(maxsize=4096)
+def look_up(sources: tuple[Source, ...], members: tuple[str, ...], places: Places) -> Lookup:
+    if sources == EVERY_MEMBER:
+        return Lookup(tuple(range(len(members))), ())
+    to_read: list[int] = []
+    readers: list[tuple[int, Decoder] | None] = []
+    for source in sources:
+        found = _find(source, members, places)
+        if found is None:
+            readers.append(None)
+            continue
+        member, decoder = found
+        if member not in to_read:
+            to_read.append(member)
+        readers.append((to_read.index(member), decoder))
+    return Lookup(tuple(to_read), tuple(readers))
+
+
+def convert(source: str, value: Any, key: str = "") -> Any:
+    """A value from JSON, a column or a typed member, as the source that it stands for."""
+    if value is None:
+        raise MissingFieldError(source)
+    if source == "image":
+        return value if isinstance(value, EncodedImage) else _as_image(value)
+    if source not in NAMED_SOURCES:
+        return value
+    if isinstance(value, list) and not value:
+        raise MissingFieldError(source)
+    if source == "label":
+        return decoders.as_label(value)
+    captions = _captions_in(value, key)
+    if source == "texts":
+        return [caption for caption in captions if caption.strip()]
+    return captions[0]
+
+
+def _find(source: Source, members: tuple[str, ...], places: Places) -> tuple[int, Decoder] | None:
+    if source in NAMED_SOURCES:
+        return _find_named(str(source), members, places)
+    name = name_of(source)
+    if name in members and not name.startswith("."):
+        return members.index(name), partial(convert, name)
+    if not name.startswith("."):
+        return None
+
+    extension, _, path = name.partition(":")
+    member = _member_named(extension, members)
+    if member is None:
+        return None
+    if not members[member].startswith("."):
+        return member, partial(_from_typed, name, path)
+    if path:
+        return member, decoders.inflating(partial(_from_json, name, (path,)), members[member])
+    if isinstance(source, Decoded) or extension.lower().endswith(".json"):
+        return member, decoders.decoder_for(members[member])
+    return member, decoders.as_bytes
+
+
+def _find_named(source: str, members: tuple[str, ...], places: Places) -> tuple[int, Decoder] | None:
+    kind = source.removesuffix("s")
+    place, _, path = (places.of(source) or "").partition(":")
+    if place:
+        member = _member_named(place, members)
+    elif kind == "image":
+        member = image_among(members)
+    else:
+        member = _first_of(_USUAL_MEMBERS[kind], members)
+    if member is None:
+        return None
+
+    name = members[member]
+    if not name.startswith("."):
+        return member, partial(_from_typed, source, path)
+    decoder: Decoder
+    if kind == "image":
+        decoder = _as_image
+    elif kind_of(name) == ".json":
+        decoder = partial(_from_json, source, (path,) if path else _USUAL_JSON_KEYS[kind])
+    else:
+        decoder = {"text": decoders.as_text, "texts": _as_lines, "label": decoders.as_class}[source]
+    return member, decoders.inflating(decoder, name)
+
+
+def _member_named(name: str, members: tuple[str, ...]) -> int | None:
+    """With or without the dot, in any letter case."""
+    bare = name.lstrip(".")
+    if bare and bare in members:
+        return members.index(bare)
+    wanted = "." + bare.lower()
+    for number, member in enumerate(members):
+        if member.lower() == wanted:
+            return number
+    return None
+
+
+def _first_of(extensions: tuple[str, ...], members: tuple[str, ...]) -> int | None:
+    lowered = [member.lower() for member in members]
+    for suffix in ("", ".gz"):
+        for extension in extensions:
+            if extension + suffix in lowered:
+                return lowered.index(extension + suffix)
+    return None
+
+
+def _as_image(data: Any, key: str = "") -> EncodedImage:
+    if not isinstance(data, bytes | memoryview):
+        raise SampleError(f"its image is a {type(data).__name__}, not the bytes of a file")
+    return EncodedImage(data)
+
+
+def _as_lines(data: memoryview, key: str) -> list[str]:
+    return filled_lines(decoders.as_text(data, key))
+
+
+def _from_json(source: str, paths: tuple[str, ...], data: memoryview, key: str) -> Any:
+    document = decoders.as_json(data, key)
+    for path in paths:
+        value = _follow(document, path)
+        if value is not None:
+            return convert(source, value)
+    raise MissingFieldError(source)
+
+
+def _from_typed(source: str, path: str, value: Any, key: str) -> Any:
+    if path:
+        value = _follow(value, path)
+    return convert(source, value, key)
+
+
+def _follow(document: Any, path: str) -> Any:
+    """The value at `a.b`, which may also be one key with a dot in it. None if there is none."""
+    if isinstance(document, dict) and path in document:
+        return document[path]
+    for name in path.split("."):
+        if not isinstance(document, dict):
+            return None
+        document = document.get(name)
+    return document
+
+
+def _captions_in(value: Any, key: str) -> list[str]:
+    captions = []
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, bytes):
+            captions.append(decoders.as_text(item, key))
+        elif isinstance(item, str):
+            captions.append(item)
+        else:
+            raise SampleError(f"its caption is not text: {value!r:.60}")
+    return captions

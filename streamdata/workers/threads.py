@@ -1,0 +1,99 @@
+"""A pool of threads that can be given up on.
+
+The standard library's waits for its threads when the program ends, so one call that never returns
+would keep the program from ending, even after Ctrl-C.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, wait
+from typing import Any, TypeVar
+
+from streamdata.storage import cancellation
+from streamdata.workers import activity
+
+T = TypeVar("T")
+
+_Task = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
+
+
+class ThreadPool:
+    """Threads start as tasks come, up to `count`."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self._count = count
+        self._name = name
+        self._stopped = cancellation.new_signal()
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._cells: list[list[int]] = []
+        self._lock = threading.RLock()
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            if self._stopped.is_set():
+                raise CancelledError
+            self._tasks.put((future, function, arguments))
+            if len(self._threads) < self._count:
+                self._start_thread()
+        return future
+
+    def busy_with(self) -> list[int]:
+        return [cell[0] for cell in self._cells if cell[0] != activity.IDLE]
+
+    def stop(self) -> None:
+        """Tasks that have not begun are cancelled, and the others are told to give up."""
+        with self._lock:
+            self._stopped.set()
+            for _ in self._threads:
+                self._tasks.put(None)
+
+    def join(self, deadline: float) -> None:
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _start_thread(self) -> None:
+        cell = [activity.IDLE]
+        name = f"{self._name}_{len(self._threads)}"
+        thread = threading.Thread(target=self._serve, args=(cell,), name=name, daemon=True)
+        thread.start()
+        self._cells.append(cell)
+        self._threads.append(thread)
+
+    def _serve(self, cell: list[int]) -> None:
+        cancellation.watch(self._stopped)
+        activity.attach(cell, self._stopped)
+        while self._serve_one():
+            cell[0] = activity.IDLE
+
+    def _serve_one(self) -> bool:
+        """A function of its own, so that an idle thread holds on to nothing of its last task."""
+        task = self._tasks.get()
+        if task is None:
+            return False
+        future, function, arguments = task
+        if self._stopped.is_set():
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+        return True
+
+
+def results_of(futures: Sequence[Future[T]]) -> list[T]:
+    """In order. On an error, or once this thread's own pool stops, the rest are cancelled."""
+    try:
+        while wait(futures, timeout=0.1, return_when="FIRST_EXCEPTION").not_done:
+            cancellation.pause()
+            for future in futures:
+                if future.done():
+                    future.result()
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
