@@ -1,12 +1,19 @@
 """Rules that hold for the package as a whole."""
 
 import ast
+import dataclasses
+import doctest
+import graphlib
+import inspect
+import re
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
 import streamdata
+import streamdata.order
 from tests.support.ranks import ROOT
 
 LAYERS = [
@@ -57,6 +64,55 @@ def test_opening_a_dataset_does_not_import_torch(shards):
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["62", "False"]
 
 
+def written_docstring(thing):
+    """From the source: `__doc__` may be inherited, and a dataclass makes one up."""
+    [definition] = ast.parse(textwrap.dedent(inspect.getsource(thing))).body
+    return ast.get_docstring(definition)
+
+
 @pytest.mark.parametrize("name", streamdata.__all__)
 def test_every_public_name_is_documented(name):
-    assert getattr(streamdata, name).__doc__
+    assert written_docstring(getattr(streamdata, name))
+
+
+def test_a_dataclass_without_a_docstring_does_not_pass_for_documented():
+    @dataclasses.dataclass
+    class Bare:
+        size: int
+
+    assert Bare.__doc__ and not written_docstring(Bare)
+
+
+def test_the_worked_example_of_order_is_true():
+    results = doctest.testmod(streamdata.order)
+    assert results.attempted and not results.failed
+
+
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {module_of(path) for path in SOURCES}
+    graph = {}
+    for path in SOURCES:
+        names = [name if name in modules else name.rpartition(".")[0] for name in imports_of(path)]
+        graph[module_of(path)] = {name for name in names if name in modules and name.count(".") > 1}
+    assert sum(map(len, graph.values())) > 100
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_code_asks_for_a_shards_type_or_for_private_parts_from_another_module():
+    trees = {path: ast.parse(path.read_text()) for path in SOURCES}
+    attributes = {
+        path: [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)] for path, tree in trees.items()
+    }
+    defined = {}
+    for path, tree in trees.items():
+        defined[path] = {node.attr for node in attributes[path] if isinstance(node.ctx, ast.Store)}
+        defined[path] |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    private = {name for names in defined.values() for name in names if re.fullmatch(r"_[a-z].*", name)}
+    for path, nodes in attributes.items():
+        assert not re.search(r"isinstance\([^)]*Shard\)", path.read_text()), path
+        foreign = [node for node in nodes if ast.unparse(node.value) not in ("self", "cls", "super()")]
+        assert not [ast.unparse(node) for node in foreign if node.attr in private - defined[path]], path

@@ -187,3 +187,28 @@ def test_with_only_bad_samples_nothing_is_written_and_the_advice_names_a_flag(ru
     assert "nothing to draw" in run("preview", shard, "-o", tmp_path / "sheet.png").err
     assert "with --skip-bad" in run("export-ffcv", shard, tmp_path / "out.ffcv").err
     assert os.listdir(tmp_path) == ["0.tar"]
+
+
+def test_bench_times_the_users_own_loader(run, shards, tmp_path, monkeypatch):
+    code = f"""
+import streamdata, time
+def make():
+    return streamdata.Loader(streamdata.open_dataset({str(shards)!r}), 4, text_transform=lambda _: time.sleep(0.02))
+"""
+    write(tmp_path / "my_training.py", code)
+    monkeypatch.chdir(tmp_path), monkeypatch.setattr(sys, "path", list(sys.path))
+    facts = run("bench", "my_training:make", "--seconds", 1, "--json").facts
+    assert facts["limit"] == "transform" and facts["microseconds_per_sample"]["transform"] >= 20_000
+    assert facts["samples_per_second"] > 0 and "15 steps of 4" in facts["loader"]
+    assert "has no function mkae" in run("bench", "my_training:mkae").err
+    assert "no module absent" in run("bench", "absent:make").err
+
+
+def test_info_says_which_c_extensions_are_active(run, shards, monkeypatch):
+    assert "kernel active, tar walker active, batched reads active" in run("info", shards).out
+    monkeypatch.setattr("streamdata.shards.tar.IS_NATIVE", False)
+    assert run("info", shards, "--json").facts["c_extensions"] == {
+        "kernel": True,
+        "tar walker": False,
+        "batched reads": True,
+    }

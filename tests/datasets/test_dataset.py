@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import Subset, random_split
 
 from streamdata import DataError, DataWarning, Loader, Order, mix, open_dataset
 from tests.support.ranks import labels, loaders
@@ -149,3 +150,19 @@ def test_a_mix_of_mixes_multiplies_the_shares(data, other):
 def test_meaningless_shares_are_refused(data, shares, message):
     with pytest.raises(ValueError, match=message):
         mix([data, data.select([])], **shares)
+
+
+def test_a_slice_is_a_dataset_and_plus_lays_two_end_to_end(data, other):
+    assert contents(data[5:1:-2] + other[-2:] + data[:0]) == [5, 3, 108, 109]
+    assert contents(data + other) == [*range(62), *range(100, 110)]
+    with pytest.raises(TypeError):
+        data + [1]  # noqa: RUF005
+
+
+def test_torchs_subsets_can_be_loaded_and_mixed(data, other):
+    train, held_out = random_split(data, [50, 12], torch.Generator().manual_seed(0))
+    assert (contents(train), contents(held_out)) == (train.indices, held_out.indices)
+    assert contents(Subset(held_out, [2, 0]) + Subset(other, range(1))) == [*held_out.indices[2::-2], 100]
+    assert len(mix([train, other])) == 60
+    with pytest.raises(TypeError, match="not list"):
+        Loader(Subset([1, 2], [0]))

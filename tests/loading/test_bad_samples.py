@@ -1,12 +1,19 @@
 import errno
+import logging
 import os
+import tarfile
+import traceback
 
+import numpy as np
 import pytest
 
-from streamdata import DataError, ImageTransform, Loader, Order, mix, open_dataset
+from streamdata import DataError, DataWarning, ImageTransform, Loader, Order, SampleError, mix, open_dataset
+from streamdata.loading.bad_samples import BadSampleLog
+from streamdata.order import stand_ins
+from streamdata.order.permutation import permute
 from streamdata.storage import spans
 from tests.support.ranks import AUGMENT, global_batches, labels, loaders
-from tests.support.shards import jpeg, samples, write_shards, write_tar
+from tests.support.shards import jpeg, link, samples, write_shards, write_tar
 
 BAD = {3, 25, 26, 59}
 OPTIONS = {"fields": ("label", "image"), "image_transform": AUGMENT}
@@ -140,3 +147,66 @@ def test_no_kind_of_exception_in_a_transform_is_lost(shards, workers, error):
 
     with pytest.raises((RuntimeError, TwoPartError), match=r"StopIteration|it is too long"):
         list(Loader(open_dataset(shards), 10, text_transform=transform, num_workers=workers))
+
+
+@pytest.mark.parametrize("window", [1500, 1200])
+def test_a_window_that_is_all_junk_is_filled_from_further_on(tmp_path, window, caplog):
+    caplog.set_level(logging.ERROR)
+    for shard in range(4):
+        images = [(f"{number}.jpg", b"junk" if shard == 1 else jpeg()) for number in range(1500)]
+        write_tar(tmp_path / f"{shard}.tar", images, format=tarfile.USTAR_FORMAT)
+    options = {"fields": ("index", "image"), "image_transform": ImageTransform(2), "max_bad_fraction": 1}
+    [loader] = loaders(open_dataset(tmp_path), 200, 1, shuffle=Order(lanes=1, window=window), **options)
+    delivered = labels([loader])
+    assert (len(delivered), loader.num_bad) == (6000, 1500)
+    assert set(delivered) == set(range(6000)) - set(range(1500, 3000))
+
+
+def stops_after(is_bad, world_size=1):
+    """How many samples a rank takes, in batches of 50, before it stops. None if it does not."""
+    log = BadSampleLog(0.05)
+    for step, bad in enumerate(is_bad.reshape(-1, 50).sum(axis=1), 1):
+        try:
+            log.record(50, [("key", SampleError("junk"))] * bad, world_size)
+        except DataError:
+            return 50 * step
+    return None
+
+
+def test_no_rank_stops_by_chance_and_all_do_when_the_data_is_bad(caplog):
+    caplog.set_level(logging.ERROR)
+    draws = np.random.default_rng(0).random((64, 30_000))
+    assert {stops_after(own < 0.04, 64) for own in draws} == {None}
+    assert {stops_after(own < 0.2, 64) for own in draws} == {1000}
+    assert all(stops_after(own < 0.062, 64) for own in draws)
+
+
+def test_a_recent_stretch_of_bad_samples_stops_a_long_run(caplog):
+    caplog.set_level(logging.ERROR)
+    assert 120_000 < stops_after(np.arange(125_000) >= 120_000) <= 121_000
+
+
+def test_the_stand_ins_for_a_skipped_window_are_worked_out_together(tmp_path, monkeypatch):
+    """Walking the lost window for each of its samples made a step 18 times as slow."""
+    data = open_dataset(write_shards(tmp_path, [300, 1, 300]), skip_shards={"00001.tar": 300})
+    sizes = []
+    monkeypatch.setattr(stand_ins, "permute", lambda places, *rest: sizes.append(len(places)) or permute(places, *rest))
+    assert len(labels(loaders(data, 100, 1, shuffle=Order(lanes=1, window=300)))) == 900
+    assert len(sizes) == 3 and sum(sizes) <= 4 * 300
+
+
+def test_escape_codes_in_a_name_never_reach_the_terminal(tmp_path, caplog):
+    name = "\x1b[2J\x9b"
+    members = [(f"{name}a.jpg", b"junk"), (f"{name}b.jpg", jpeg()), (f"{name}b.txt", b"\xe9"), (f"{name}c.note", "")]
+    members += [(f"{name}a.txt", ""), link(f"{name}a.{name}", "/outside")]
+    path = write_tar(tmp_path / "0.tar", members)
+    with pytest.warns(DataWarning) as caught:
+        data = open_dataset(path)
+        list(Loader(data, 2, fields=("image", "text", f".{name}"), shuffle=False))
+    said = [str(warning.message) for warning in caught]
+    for options in ({"max_bad_fraction": 0}, {"fields": "label"}, {"text_transform": lambda _: 1 / 0}):
+        with pytest.raises((DataError, ZeroDivisionError)) as raised:
+            list(Loader(data, 2, **options))
+        said.append("".join(traceback.format_exception(raised.value)))
+    said += caplog.messages
+    assert all("\\x1b[2J\\x9b" in text and "\x1b" not in text and "\x9b" not in text for text in said)

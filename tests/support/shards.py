@@ -73,3 +73,9 @@ def write_shards(folder, counts, *, first=0, bad=(), name="{:05d}.tar"):
         write_tar(Path(folder) / name.format(shard), samples(range(first, first + count), bad))
         first += count
     return Path(folder)
+
+
+def npy(array):
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return buffer.getvalue()
