@@ -52,15 +52,15 @@ def squeezed(tokens: Any) -> Any:
     return tokens
 
 
-def emptied(batch: Any) -> Any:
-    """A batch of no samples, in the shape of this batch of one."""
+def emptied(batch: Any, rows: int) -> Any:
+    """A batch of no samples, in the shape of this one. Whatever has the length `rows` is taken for its rows."""
 
-    def is_rows(value: Any) -> bool:
-        if isinstance(value, list):
-            return len(value) == 1
-        return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
+    def has_rows(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return len(value) == rows
+        return isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == (rows,)
 
-    return _map_nested(lambda rows: rows[:0], batch, is_rows)
+    return _map_nested(lambda value: value[:0], batch, has_rows)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:

@@ -23,6 +23,7 @@ _NEAR_TRIES = 1000  # Saved states rely on this.
 _COST_OF_A_CHANCE_FAILURE = 32  # In tries. It cannot be remembered, so each costs the whole work on a sample.
 _MOST_REMEMBERED = 200_000
 _TRIES_FOR_A_SHAPE = 32
+_ODD_LENGTH = 37  # Of a batch in which the rows can be told from any other list or dimension.
 _WORTH_POOLING = 1 << 20
 _EMPTY_SHAPES = {"label": (0,), "index": (0,), "crop": (0, 7)}
 
@@ -176,8 +177,9 @@ class Assembler:
                 one = replace(spec, positions=positions, samples=schedule.plan.samples(positions))
                 part, memory = self._load_aside(one)
                 if not part.failures:
-                    blocks = {number: torch.from_numpy(block) for number, block in memory.items()}
-                    return [emptied(column) for column in self._collate(one, part, blocks)]
+                    part.columns = {number: values * _ODD_LENGTH for number, values in part.columns.items()}
+                    blocks = {number: torch.from_numpy(block)[:0] for number, block in memory.items()}
+                    return [emptied(column, _ODD_LENGTH) for column in self._collate(one, part, blocks)]
 
         columns: list[Any] = []
         for number, output in enumerate(job.outputs):

@@ -240,7 +240,7 @@ class Run:
 
     def _wait_for_batch(self) -> Batch:
         if self._workshop.staffing == Staffing.CALLER:
-            return _make(self._workshop, self._downloads, self._turns, self._turn)
+            return _make_batch(self._workshop, self._downloads, self._turns, self._turn)
         if not self._pending:  # The first batch is made alone, so that it comes as early as it can.
             self._submit(self._turn)
         future = self._pending.popleft()
@@ -252,7 +252,7 @@ class Run:
             raise self._death_error(error) from None
 
     def _submit(self, turn: int) -> None:
-        self._pending.append(self._threads.submit(_make, self._workshop, self._downloads, self._turns, turn))
+        self._pending.append(self._threads.submit(_make_batch, self._workshop, self._downloads, self._turns, turn))
 
     def _submit_ahead(self) -> None:
         seeding = self._workshop.crew.seeding
@@ -296,7 +296,7 @@ class Run:
         return BrokenProcessPool(f"A worker process {error.how}{where}.\n{remedy}")
 
 
-def _make(workshop: _Workshop, downloads: Downloads | None, turns: StepSequence, turn: int) -> Batch:
+def _make_batch(workshop: _Workshop, downloads: Downloads | None, turns: StepSequence, turn: int) -> Batch:
     """No method of `Run`, so that its threads do not keep a run alive that the caller has dropped."""
     usage = Usage()
     if downloads:

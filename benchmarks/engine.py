@@ -1,0 +1,119 @@
+"""What the engine costs: against an earlier commit, at an epoch's end, with your own transform, past a lost shard."""
+
+import argparse
+import io
+import logging
+import multiprocessing
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.contenders import Job
+from benchmarks.contenders.pillow import transform_for
+from benchmarks.race import ROOT, Contender, race
+from benchmarks.workloads import KINDS, photos, print_table, setting, shrunk, write_shards
+from streamdata import ImageTransform, Loader, Order, open_dataset
+
+EPOCH_ENDS = 4
+
+
+def install(commit: str, folder: Path) -> str:
+    requirement = f"git+{ROOT.as_uri()}@{commit}"
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", str(folder), requirement]
+    subprocess.run(command, check=True, capture_output=True)
+    return str(folder)
+
+
+def main_job(args: argparse.Namespace, shards: dict[str, str]) -> None:
+    earlier = install(args.against, args.scratch / "earlier")
+    rows = []
+    for kind, source in shards.items():
+        now = Contender("engine", Job(source, args.workers))
+        then = Contender("engine", Job(source, args.workers, options={"installed_in": earlier}))
+        results = race({"now": now, "then": then}, args.rounds)
+        ratio = results["now"].over(results["then"])
+        rows.append([KINDS[kind], results["now"], results["then"], f"{ratio:.2f}×", "≥ 0.97×"])
+    print_table(["`build_dataloader`, images a second", "now", f"at {args.against}", "ratio", "target"], rows)
+
+
+def own_transform(args: argparse.Namespace, web: str) -> None:
+    large = [enlarged(data) for data in photos(args.photos, "original")[:16]]
+    workloads = {
+        KINDS["web"]: (web, 128),
+        "6 megapixels, batches of 16": (write_shards(args.scratch / "large", large, 640, 64), 16),
+    }
+    rows = []
+    for name, (source, batch_size) in workloads.items():
+        contenders = {}
+        for loader in ("own transform", "torch"):
+            contenders[loader] = Contender(
+                "engine", Job(source, args.workers, "random", batch_size, True, {"loader": loader})
+            )
+        ours, theirs = race(contenders, args.rounds).values()
+        memory = f"{ours.memory / 1e6:,.0f} against {theirs.memory / 1e6:,.0f} MB: {ours.memory / theirs.memory:.2f}×"
+        rows.append([name, ours, theirs, f"{ours.over(theirs):.2f}×", memory])
+    print_table(["a torchvision pipeline", "streamdata", "`DataLoader`", "ratio (≥ 1×)", "peak memory (≤ 1.5×)"], rows)
+
+
+def enlarged(data: bytes) -> bytes:
+    file = io.BytesIO()
+    Image.open(io.BytesIO(data)).convert("RGB").resize((3000, 2000)).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+def waits(batches: Iterable[object], count: int) -> np.ndarray:
+    """For each batch, in a loop that does nothing else."""
+    moments = [time.perf_counter()]
+    for _ in islice(batches, count):
+        moments.append(time.perf_counter())
+    return np.diff(moments)
+
+
+def epoch_ends(args: argparse.Namespace, web: str) -> None:
+    multiprocessing.set_start_method("spawn", force=True)
+    data = open_dataset(web)[:768]
+    rows = []
+    for name in ("new workers for each pass", "`persistent_workers=True`", "`stream()`"):
+        options = {"num_workers": args.workers, "persistent_workers": "persistent" in name}
+        with Loader(data, 64, image_transform=transform_for("random"), **options) as loader:
+            passes = chain.from_iterable([loader] * (EPOCH_ENDS + 1))
+            steps = len(loader)
+            seconds = waits(loader.stream() if "stream" in name else passes, steps * EPOCH_ENDS + 1)
+        usual = np.delete(seconds, np.s_[::steps]).mean()
+        at_the_end = seconds[steps::steps].max()
+        target = "" if "new" in name else "≤ 2"
+        rows.append([name, f"{usual:.3f} s", f"{at_the_end:.3f} s", f"{at_the_end / usual:.1f}", target])
+    print_table(["under spawn", "a batch", "longest wait at an epoch's end", "in batches", "target"], rows)
+
+
+def lost_shard(args: argparse.Namespace) -> None:
+    """Tiny images, so that decoding hides nothing."""
+    tiny = [shrunk(data, 16) for data in photos(args.photos, "original")[:20]]
+    source = write_shards(args.scratch / "tiny", tiny, 40_000, 10_000)
+    seconds = []
+    for skipped in ({}, {"00001.tar": 10_000}):
+        data = open_dataset(source, skip_shards=skipped)
+        loader = Loader(data, 250, image_transform=ImageTransform(8), shuffle=Order("quasi_random"), num_workers=0)
+        by_shard = waits(loader, len(loader)).reshape(4, -1)
+        seconds.append(np.median(by_shard, axis=1).max())
+    whole, lost = seconds
+    row = [f"{1e3 * whole:.1f} ms", f"{1e3 * lost:.1f} ms", f"{lost / whole:.1f}×", "≤ 3×"]
+    print_table(["a step in a whole shard", "in a skipped one", "ratio", "target"], [row])
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--against", default="0a4d2b6", help="a commit; by default that of the first release")
+    with setting(__doc__, parser=parser) as args:
+        shards = {kind: write_shards(args.scratch / kind, photos(args.photos, kind), 16_000) for kind in KINDS}
+        main_job(args, shards)
+        own_transform(args, shards["web"])
+        epoch_ends(args, shards["web"])
+        lost_shard(args)
