@@ -2,6 +2,9 @@
 
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-from streamdata.pipes.files import FileLister, FileOpener
+from streamdata.pipes import stateful_loader
+from streamdata.pipes.starts import FileLister, FileOpener
+
+stateful_loader.show_state_through_wrapper()
 
 __all__ = ["SHARDING_PRIORITIES", "FileLister", "FileOpener"]

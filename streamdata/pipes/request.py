@@ -5,7 +5,7 @@ that the pipe which reads the files reads only the items that will be used.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,13 @@ class Shuffling(NamedTuple):
     window: int
 
 
+@dataclass
+class Cursor:
+    """How many of a request's positions are behind it. The pipe that reads moves it on before it yields."""
+
+    done: int = 0
+
+
 @dataclass(frozen=True)
 class Request:
     """`count` items, of which the i-th is at `position(i)` of the stream, after it is shuffled."""
@@ -35,9 +42,11 @@ class Request:
     is_share: bool = False  # Whether other ranks or workers take the rest.
     is_fixed: bool = False  # Whether the order, too, must be the same for all who make this request.
     is_for_paths: bool = False  # Whether `FileOpener` is to leave the files unopened.
+    cursor: Cursor = field(default_factory=Cursor)
 
     def chunks(self) -> Iterator[Ints]:
-        for start in range(0, self.count, _AT_ONCE):
+        """The positions from the cursor on."""
+        for start in range(self.cursor.done, self.count, _AT_ONCE):
             yield self.position(np.arange(start, min(start + _AT_ONCE, self.count)))
 
     def reordered(self, key: int, window: int) -> "Request":

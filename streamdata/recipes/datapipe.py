@@ -7,8 +7,7 @@ from typing import Any
 from streamdata.datasets.dataset import blend_of
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import PathLike
-from streamdata.pipes.chain import Pipe
-from streamdata.pipes.samples import Samples
+from streamdata.pipes.chain import Pipe, Samples
 from streamdata.pipes.transform import apply_transform
 
 
