@@ -1,10 +1,10 @@
 """`open_dataset`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from streamdata.datasets.blend import Blend
 from streamdata.datasets.dataset import Dataset, chain, mix
@@ -17,10 +17,12 @@ from streamdata.discovery.registry import Entry, Mix
 from streamdata.discovery.side_files import CLASS_NAMES, TEMPLATES, SideFiles
 from streamdata.discovery.skip_list import SkipList, Skips
 from streamdata.errors import ConfigError, warn
-from streamdata.shards.counting import count_samples
+from streamdata.shards.counting import count_samples, map_in_threads
 from streamdata.shards.shard import Shard
 from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.folder import LocalFolder
+
+T = TypeVar("T")
 
 
 def open_dataset(
@@ -89,18 +91,20 @@ class _Opener:
         """`within` are the registry's mixes that have led here."""
         entries = self.catalog.resolve(wanted)
         is_only = len(entries) == 1 and not within
-        datasets = []
-        for name, entry in entries:
+
+        def open_one(named: tuple[str | None, Entry]) -> Dataset:
+            name, entry = named
             if name and entry.mix:
-                datasets.append(self._open_mix(name, entry.mix, entry.length, within))
-            else:
-                datasets.append(self._open_entry(name, replace(entry, **self.overrides), is_only))
-        return chain(datasets)
+                return self._open_mix(name, entry.mix, entry.length, within)
+            return self._open_entry(name, replace(entry, **self.overrides), is_only)
+
+        return chain(_map(open_one, entries, at_once=any(self.catalog.is_remote(entry) for _, entry in entries)))
 
     def _open_mix(self, name: str, shares: Mix, length: int | None, within: tuple[str, ...]) -> Dataset:
         if name in within:
             raise ConfigError(f"The registry's mix {name} contains itself: {' > '.join([*within, name])}.")
-        parts = [self.open(part, (*within, name)) for part in shares.names]
+        is_remote = any(self.catalog.is_remote(entry) for _, entry in self.catalog.resolve(shares.names))
+        parts = _map(partial(self.open, within=(*within, name)), shares.names, at_once=is_remote)
         if not (shares.weights or shares.repeats or length):
             return chain(parts)
         try:
@@ -111,7 +115,10 @@ class _Opener:
     def _open_entry(self, name: str | None, entry: Entry, is_only: bool) -> Dataset:
         locations = self.catalog.locations(entry)
         is_only = is_only and len(locations) == 1
-        dataset = chain([self._open_location(location, entry, is_only) for location in locations])
+        open_one = partial(self._open_location, entry=entry, is_only=is_only)
+        # Those that share a listing would each make it.
+        at_once = self.catalog.is_remote(entry) and not any(location.shared for location in locations)
+        dataset = chain(_map(open_one, locations, at_once=at_once))
         if entry.length not in (None, len(dataset)):
             warn(f"{name} has {len(dataset):,} samples; the registry expects {entry.length:,}. The real count is used.")
         return dataset
@@ -133,6 +140,13 @@ class _Opener:
         source = Source([BoundShard.of(shard, places) for shard in shards])
         side_files = _where_class_names_are(found)
         return Dataset(Blend([source]), side_files.lines(CLASS_NAMES), side_files.lines(TEMPLATES))
+
+
+def _map(opening: Callable[[T], Dataset], parts: Sequence[T], *, at_once: bool) -> list[Dataset]:
+    """Each remote part takes a few round trips, and a mix may have hundreds."""
+    if at_once:
+        return map_in_threads(opening, parts)
+    return [opening(part) for part in parts]
 
 
 def _where_class_names_are(found: ShardListing) -> SideFiles:

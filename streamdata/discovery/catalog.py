@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from streamdata.discovery.location import FFCV_NAME, TAR_NAME, Location, join, parse_location
+from streamdata.discovery.location import FFCV_NAME, TAR_NAME, Location, join, parse_location, sharing_listings
 from streamdata.discovery.registry import Entry, load_registry
 from streamdata.errors import NotFoundError, suggest
 from streamdata.storage.patterns import has_braces, is_glob
@@ -49,7 +49,13 @@ class Catalog:
     def locations(self, entry: Entry) -> list[Location]:
         base = join(self._root, entry.root or "")
         texts = [text for pattern in entry.shards or [""] for text in split_locations(pattern)]
-        return _merged([parse_location(join(base, text), self._storage_options) for text in texts])
+        locations = [parse_location(join(base, text), self._storage_options) for text in texts]
+        return sharing_listings(_merged(locations))
+
+    def is_remote(self, entry: Entry) -> bool:
+        """Whether any of its own shards may be behind a URL."""
+        base = join(self._root, entry.root or "")
+        return any(is_url(join(base, pattern)) for pattern in entry.shards or [""])
 
     def _is_name(self, text: str) -> bool:
         def exists(path: str) -> bool:

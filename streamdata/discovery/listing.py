@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from streamdata.discovery.location import FFCV_NAME, TAR_NAME, Location, empty_folder, missing_folder
 from streamdata.discovery.side_files import SideFiles
@@ -92,8 +92,22 @@ def list_shards(
         all_splits: Whether no `split` means all of them, rather than an error if there are several.
         use_index: Whether a stored index is believed.
     """
-    folder, patterns = location.folder, location.patterns
+    folder = location.folder
+    patterns = location.patterns
+    shared = location.shared
+    if shared and patterns and not split:
+        if shared.found is None:
+            whole = list_shards(shared.whole, None, gone=gone, use_index=use_index)
+            shared.found = whole, set(whole.names)
+        whole, all_names = shared.found
+        if all_names.issuperset(patterns):  # And so none of them stands for a folder.
+            return replace(whole, names=patterns)
     listing = _list(location)
+    if listing is None and any(map(is_glob, patterns or ())):
+        raise NotFoundError(
+            f"{folder.show()} cannot be listed: access is denied, or it has no index page.",
+            f"Name its shards by a range: {folder.show('{00000..00099}.tar')}",
+        )
     removed = gone(listing or ()) if gone else []
     present = [*(listing or ()), *removed]
     names = present if patterns is None else _expand(folder, patterns, present)

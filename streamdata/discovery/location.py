@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,33 @@ _LAYOUT = "Shards are expected in it, at any depth: 00000.tar, 00001.tar and so 
 class Location:
     folder: Folder
     patterns: list[str] | None  # Names or globs within the folder. None takes all its shards.
+    shared: "SharedListing | None" = None
+
+
+@dataclass
+class SharedListing:
+    """For locations that name files of one folder: all their files, to be listed once."""
+
+    whole: Location
+    found: Any = None
+
+
+def sharing_listings(locations: Sequence[Location]) -> list[Location]:
+    """The same locations. However a list of files jumps between folders, each of those is then listed once."""
+    by_folder: dict[str, list[int]] = defaultdict(list)
+    for number, location in enumerate(locations):
+        if location.patterns and not any(map(is_glob, location.patterns)):
+            by_folder[location.folder.show()].append(number)
+    result = list(locations)
+    for numbers in by_folder.values():
+        folder = locations[numbers[0]].folder
+        alike = [number for number in numbers if locations[number].folder == folder]
+        if len(alike) > 1:
+            names = [name for number in alike for name in locations[number].patterns or ()]
+            shared = SharedListing(Location(folder, names))
+            for number in alike:
+                result[number] = Location(folder, locations[number].patterns, shared)
+    return result
 
 
 def parse_location(text: str, storage_options: Mapping[str, Any]) -> Location:

@@ -46,6 +46,7 @@ class SideFiles:
             self._read_timm(within, "info.json")
             self._read_timm(within, "_info.json")
             self._read_clip_benchmark(within, "nshards.txt")
+        self._fetched = {name: self._fetched[name] for name in (CLASS_NAMES, TEMPLATES) if name in self._fetched}
 
     def missing_among(self, present: Collection[str]) -> set[str]:
         """The shards that should be there and are not, also not compressed since."""
@@ -92,7 +93,7 @@ class SideFiles:
     def _read_index(self, name: str) -> None:
         if self._listing is None or name in self._listing:
             try:
-                index = StoredIndex(self._folder, name)
+                index = StoredIndex(self._folder, name, (self._listing or {}).get(name))
             except (FileNotFoundError, AccessDenied):
                 if self._listing is None:
                     return
@@ -157,7 +158,7 @@ class SideFiles:
         return document if isinstance(document, dict) else {}
 
     def _text(self, name: str) -> str | None:
-        return self._fetched.pop(name) if name in self._fetched else self._fetch(name)
+        return self._fetched[name] if name in self._fetched else self._fetch(name)
 
     def _fetch(self, name: str) -> str | None:
         if self._listing is not None and name not in self._listing:

@@ -7,6 +7,7 @@ from streamdata.errors import StorageError, warn
 from streamdata.loading import host
 from streamdata.loading.schedule import Schedule
 from streamdata.order.locality import blocks_held, look_ahead, nodes_per_block
+from streamdata.shards.counting import map_in_threads
 from streamdata.storage.cache import Cache
 from streamdata.storage.sizes import show_size
 
@@ -28,6 +29,7 @@ def check_cache(schedule: Schedule, ahead: int) -> None:
     cached = _cached_sources(schedule)
     if not cached:
         return
+    map_in_threads(Source.bytes_per_sample, list(cached.values()))  # Each may ask a server, once.
     kind = schedule.plan.shuffle.kind
     if kind == "quasi_random":
         needed = _bytes_in_play(schedule, cached, ahead)

@@ -33,6 +33,7 @@ from streamdata.loading.downloads import Downloads
 from streamdata.loading.job import Job
 from streamdata.loading.schedule import Pass, Schedule, StepSequence
 from streamdata.loading.stats import Usage
+from streamdata.storage import descriptors
 from streamdata.workers import activity
 from streamdata.workers.memory import MemoryPool
 from streamdata.workers.processes import WorkerDiedError
@@ -328,6 +329,7 @@ def _close_run(
     if workshop:
         workshop.close(seconds)
     pending.clear()
+    descriptors.forget_all()
 
 
 class _Closer:

@@ -392,8 +392,9 @@ class Files(Pipe):
         return paths if request.is_for_paths else self.process(paths)
 
     def process(self, items: Iterable[Any]) -> Iterator[Any]:
-        for path in listed(items):
-            yield str(path), path.stream(is_binary=self._is_binary, encoding=self._encoding)
+        for item in items:
+            for path in listed([item]):
+                yield str(path), path.stream(is_binary=self._is_binary, encoding=self._encoding)
 
 
 class TarMembers(Pipe):

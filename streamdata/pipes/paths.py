@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from streamdata.discovery.catalog import PathLike
 from streamdata.discovery.listing import ShardListing, list_shards
-from streamdata.discovery.location import parse_location
+from streamdata.discovery.location import parse_location, sharing_listings
 from streamdata.shards import tar
 from streamdata.storage.cache import Cache
 from streamdata.storage.stored_file import StoredFile
@@ -49,10 +49,13 @@ class ListedPath(str):
 def listed(paths: Iterable[PathLike]) -> Iterator[ListedPath]:
     """A folder, glob or range stands for all its shards."""
     cache = Cache()
+    paths = list(paths)
+    unlisted = [parse_location(os.fspath(path), {}) for path in paths if not isinstance(path, ListedPath)]
+    locations = iter(sharing_listings(unlisted))
     for path in paths:
         if isinstance(path, ListedPath):
             yield path
             continue
-        found = list_shards(parse_location(os.fspath(path), {}), None)
+        found = list_shards(next(locations), None)
         for name in found.names:
             yield ListedPath.of(found, name, cache)

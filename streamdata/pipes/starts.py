@@ -11,7 +11,7 @@ from torch.utils.data.datapipes import iter as torch_pipes
 
 from streamdata.discovery.catalog import PathLike
 from streamdata.discovery.listing import list_shards
-from streamdata.discovery.location import parse_location
+from streamdata.discovery.location import parse_location, sharing_listings
 from streamdata.errors import NotFoundError
 from streamdata.pipes.chain import Files, Paths, Pipe, ShardingFilter
 from streamdata.pipes.paths import ListedPath
@@ -55,15 +55,16 @@ class FileLister(Paths):
             return is_in_reach and any(fnmatchcase(posixpath.basename(name).lower(), rule) for rule in rules)
 
         cache = cache_or_default(cache)
-        paths = []
+        locations = []
         for item in [root] if isinstance(root, str | os.PathLike) else root:
-            for text in split_locations(os.fspath(item)):
-                location = parse_location(text, storage_options or {})
-                found = list_shards(location, split, keep=keep)
-                names = [name for name in found.names if not location.patterns or keep(posixpath.basename(name))]
-                if not names:
-                    raise NotFoundError(f"Nothing in {found.folder.show()} matches {masks!r}.", "Check the masks.")
-                paths += [ListedPath.of(found, name, cache, absolute=abspath) for name in names]
+            locations += [parse_location(text, storage_options or {}) for text in split_locations(os.fspath(item))]
+        paths = []
+        for location in sharing_listings(locations):
+            found = list_shards(location, split, keep=keep)
+            names = [name for name in found.names if not location.patterns or keep(posixpath.basename(name))]
+            if not names:
+                raise NotFoundError(f"Nothing in {found.folder.show()} matches {masks!r}.", "Check the masks.")
+            paths += [ListedPath.of(found, name, cache, absolute=abspath) for name in names]
         super().__init__(paths)
 
 

@@ -8,7 +8,7 @@ from streamdata.errors import warn
 from streamdata.shards.oddities import Oddities
 from streamdata.shards.shard import UNCOUNTED, Effort, Shard
 from streamdata.storage import cancellation
-from streamdata.storage.folder import Folder, LocalFolder
+from streamdata.storage.folder import Folder
 from streamdata.storage.sizes import show_size
 
 T = TypeVar("T")
@@ -37,9 +37,15 @@ def count_samples(folder: Folder, shards: Sequence[Shard]) -> None:
 
 def map_over(folder: Folder, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Threads hide a network's latency. On a local disk they would only fight for the GIL."""
-    if len(items) < 2 or (isinstance(folder, LocalFolder) and not folder.is_on_network()):
+    if folder.is_on_network():
+        return map_in_threads(function, items)
+    return [function(item) for item in items]
+
+
+def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    if len(items) < 2:
         return [function(item) for item in items]
-    stopped = cancellation.new_signal()
+    stopped = cancellation.new_signal(within_current=True)
     pool = ThreadPoolExecutor(_ROUND_TRIPS_AT_ONCE, "streamdata-open", cancellation.watch, (stopped,))
     try:
         return list(pool.map(function, items))

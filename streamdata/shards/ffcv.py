@@ -60,7 +60,8 @@ class Field:
 class FfcvFile:
     """The header, rows and allocation table of a mapped file. The data itself is only pointed at."""
 
-    def __init__(self, data: memoryview, shown: str) -> None:
+    def __init__(self, data: memoryview, shown: str, *, copies: bool = False) -> None:
+        """`copies` lets go of the mapping. If another NFS client replaced the file, touching it would be SIGBUS."""
         self._shown = shown
         if len(data) < HEADER.size or not looks_like_ffcv(bytes(data[:2])):
             raise self._error(f"is not an FFCV file of version {VERSION}")
@@ -84,11 +85,15 @@ class FfcvFile:
         if rows_at + self.samples * row.itemsize > self._table_at:
             raise self._error(f"is damaged: the rows of its {self.samples:,} samples do not fit in it")
         rows = np.frombuffer(data, row, self.samples, rows_at)
+        if copies:
+            rows = rows.copy()
         self.fields = {
             name: Field(Kind(type_id), rows[str(at)], arguments)
             for at, (type_id, name, arguments) in enumerate(descriptors)
         }
         self._allocations = np.frombuffer(data, ALLOCATION, offset=self._table_at)
+        if copies:
+            self._allocations = self._allocations.copy()
         self._image_sizes = {
             name: self._sizes_at(field.cells["pointer"])
             for name, field in self.fields.items()

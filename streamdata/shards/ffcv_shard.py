@@ -76,7 +76,7 @@ class FfcvShard(Shard):
         if self._parsed is None:
             self.confirm_unchanged()
             with self.file.open() as local:
-                self._parsed = FfcvFile(map_file(local), self.file.shown)
+                self._parsed = FfcvFile(map_file(local), self.file.shown, copies=self.file.folder.is_on_network())
         return self._parsed
 
     def __getstate__(self) -> dict[str, Any]:

@@ -3,14 +3,25 @@
 Nodes that share a cache may have copies with other times at one path, so the stamp is part of a table's name.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from streamdata.errors import ShardError
 from streamdata.shards import tar
 from streamdata.shards.table import VERSION, Table, encode_table
-from streamdata.storage.files import cache_home, digest, locked, make_cache_folder, map_file, try_locked, write_whole
+from streamdata.storage.files import (
+    again_if_stale,
+    cache_home,
+    digest,
+    locked,
+    make_cache_folder,
+    map_file,
+    try_locked,
+    write_whole,
+)
 from streamdata.storage.stored_file import StoredFile
 
 
@@ -26,12 +37,18 @@ def load_table(path: Path) -> Table | None:
 
 
 def save_table(path: Path, data: bytes) -> Table:
+    """A whole table that is there already stays, since replacing it would break its mappings on other NFS clients."""
     make_cache_folder(path.parent)
     # A table that a crash cut short is noticed when it is loaded, and made again.
-    with write_whole(path, durable=False) as file:
+    with write_whole(path, durable=False, keeps=lambda: _holds(path, data)) as file:
         file.write(data)
-        file.flush()
-        return Table(map_file(file))
+    return load_table(path) or Table(memoryview(data))
+
+
+def _holds(path: Path, data: bytes) -> bool:
+    with suppress(OSError):
+        return path.read_bytes() == data
+    return False
 
 
 def last_table(file: StoredFile) -> Table | None:
@@ -41,6 +58,8 @@ def last_table(file: StoredFile) -> Table | None:
 
 
 def current_table(file: StoredFile) -> Table | None:
+    if file.is_stamp_costly and not os.path.lexists(table_path(file.folder.identify(file.name))):
+        return None  # No version of it has been scanned, so that no request is needed to know.
     return load_table(_path_of(file))
 
 
@@ -68,15 +87,20 @@ def ensure_table(file: StoredFile, check: Callable[[Table], None], *, wait: bool
         if not turn or (table := current_table(file)):
             return table
         stamp = file.stamp  # Taken first, so that a change during the scan makes the table stale.
-        with file.open() as local:
-            try:
-                archive = tar.scan(local.fileno(), file.shown)
-            except ShardError:
-                file.cache_entry.path.unlink(missing_ok=True)  # Let the next run fetch it afresh.
-                raise
+        archive = again_if_stale(partial(_scan, file))
         data = encode_table(archive, stamp)
         check(Table(memoryview(data)))
         return keep_table(file, data)
+
+
+def _scan(file: StoredFile) -> tar.Archive:
+    with file.open() as local:
+        try:
+            return tar.scan(local.fileno(), file.shown)
+        except ShardError:
+            with suppress(OSError):
+                file.cache_entry.path.unlink()  # Let the next run fetch it afresh.
+            raise
 
 
 def _path_of(file: StoredFile) -> Path:

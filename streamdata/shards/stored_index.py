@@ -6,22 +6,27 @@ Times are not recorded, since they do not survive copying. A shard is checked by
 In version 1, a row of the directory had one count in place of `Counts`.
 """
 
+import errno
 import json
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from streamdata.errors import ConfigError
+from streamdata.errors import ConfigError, ShardError, StorageError
 from streamdata.shards.index import load_table, save_table, table_path
 from streamdata.shards.table import PREFIX, Counts, SampleRule, Table
-from streamdata.storage.files import digest, map_file, write_output
-from streamdata.storage.folder import Folder
+from streamdata.storage.files import digest, write_output
+from streamdata.storage.folder import Folder, Stamp
 
 FILE_NAME = "streamdata.index"  # Other tools glob for .json, .idx and .tar.
 VERSION = 2
 
 _MAGIC = b"sd-index"
+_FIRST_READ = 64 << 10  # Enough for the directory of a thousand shards.
+_LARGEST_IN_MEMORY = 32 << 20
 
 
 class Row(NamedTuple):
@@ -55,48 +60,117 @@ def write_index(path: Path, rows: Mapping[str, Row], tables: Iterable[Table]) ->
             file.write(table.data)
 
 
-class StoredIndex:
-    """Shards are named relative to `folder`, wherever within it the index is."""
+class IndexReplaced(ConfigError):
+    """The file is no longer the one that was opened, and what is there now cannot take its place."""
 
-    def __init__(self, folder: Folder, name: str) -> None:
-        self._folder, self._name, self.shown = folder, name, folder.show(name)
-        self._mapped: memoryview | None = None
-        prefix = self._read(0, PREFIX.size)
-        if len(prefix) < PREFIX.size or prefix[: len(_MAGIC)] != _MAGIC:
-            raise self._damaged()
-        _, version, length = PREFIX.unpack(prefix)
-        if version > VERSION:
-            raise ConfigError(f"{self.shown} has version {version}, from a later release.", "Upgrade streamdata.")
-        directory = bytes(self._read(PREFIX.size, PREFIX.size + length))
-        within = name.removesuffix(FILE_NAME)
-        try:
-            self.rows = {within + shard: Row.parse(row, version) for shard, row in json.loads(directory).items()}
-            starts = accumulate((row.table_bytes for row in self.rows.values()), initial=PREFIX.size + length)
-            self._starts = dict(zip(self.rows, starts))
-        except (ValueError, TypeError, AttributeError):
-            raise self._damaged() from None
-        self._edition = digest(directory, folder.stamp(name)) if folder.is_remote else ""
+
+class _Edition(NamedTuple):
+    """The file as it was at one time."""
+
+    stamp: Stamp
+    key: str  # Of its tables in the cache.
+    rows: dict[str, Row]
+    starts: dict[str, int]
+
+
+class StoredIndex:
+    """Shards are named relative to `folder`, wherever within it the index is.
+
+    The file may be stored again or copied over at any time, so it is never mapped, and each read is
+    checked against its stamp. The tables of a large index are mapped from the cache, and so shared on a node.
+    """
+
+    def __init__(self, folder: Folder, name: str, stamp: Stamp | None = None) -> None:
+        self._folder = folder
+        self._name = name
+        self.shown = folder.show(name)
+        self._edition = self._open(stamp)
+        self.rows = self._edition.rows
 
     def table(self, shard: str) -> Table:
-        span = self._starts[shard], self._starts[shard] + self.rows[shard].table_bytes
+        """Raises `IndexReplaced` unless the file, as it is now, still has the shard's row."""
+        with suppress(IndexReplaced):
+            return self._table_in(self._edition, shard)
         try:
-            if not self._folder.is_remote:
-                return Table(self._read(*span))
-            path = table_path(self.shown, self._edition, shard)
-            return load_table(path) or save_table(path, bytes(self._read(*span)))
-        except ValueError:
+            stamp = self._folder.stamp(self._name)
+            if stamp != self._edition.stamp:
+                self._edition = self._open(stamp)
+        except (FileNotFoundError, ConfigError):  # It is being copied, or it is gone.
+            raise self._replaced() from None
+        return self._table_in(self._edition, shard)
+
+    def _open(self, stamp: Stamp | None) -> _Edition:
+        with self._reading(stamp) as (stamp, read):
+            start = read(0, _FIRST_READ)
+            if len(start) < PREFIX.size or not start.startswith(_MAGIC):
+                raise self._damaged()
+            _, version, length = PREFIX.unpack_from(start)
+            if version > VERSION:
+                raise ConfigError(f"{self.shown} has version {version}, from a later release.", "Upgrade streamdata.")
+            end = PREFIX.size + length
+            directory = start[PREFIX.size : end]
+            if len(start) < end:
+                directory += read(len(start), end)
+
+        within = self._name.removesuffix(FILE_NAME)
+        try:
+            rows = {within + shard: Row.parse(row, version) for shard, row in json.loads(directory).items()}
+            starts = dict(zip(rows, accumulate((row.table_bytes for row in rows.values()), initial=end)))
+        except (ValueError, TypeError, AttributeError, IndexError):
             raise self._damaged() from None
+        return _Edition(stamp, digest(self._folder.identify(self._name), directory, *stamp), rows, starts)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_mapped": None}
+    def _table_in(self, edition: _Edition, shard: str) -> Table:
+        row = self.rows[shard]
+        now = edition.rows.get(shard)
+        if now is None or now._replace(table_bytes=row.table_bytes) != row:
+            raise self._replaced()
+        path = table_path(edition.key, shard)
+        is_cached = self._folder.is_remote or (edition.stamp.size or 0) > _LARGEST_IN_MEMORY
+        table = load_table(path) if is_cached else None
+        if table:
+            return table
+        start = edition.starts[shard]
+        try:
+            with self._reading(edition.stamp) as (_, read):
+                data = read(start, start + now.table_bytes)
+        except FileNotFoundError:
+            raise self._replaced() from None
+        try:
+            table = Table(memoryview(data))
+        except ValueError:
+            if self._folder.stamp(self._name) != edition.stamp:  # Not every back end checks a range's version.
+                raise self._replaced() from None
+            raise self._damaged() from None
+        if is_cached:
+            with suppress(StorageError):  # Local shards with a stored index need no cache.
+                return save_table(path, data)
+        return table
 
-    def _read(self, start: int, stop: int) -> memoryview:
-        if self._folder.is_remote:
-            return memoryview(b"".join(self._folder.chunks(self._name, start, stop)))
-        if self._mapped is None:
-            with open(self._folder.identify(self._name), "rb") as file:
-                self._mapped = map_file(file)
-        return self._mapped[start:stop]
+    @contextmanager
+    def _reading(self, stamp: Stamp | None) -> Iterator[tuple[Stamp, Callable[[int, int], bytes]]]:
+        """The stamp, and a function that reads a range. Raises `IndexReplaced` unless the file keeps that stamp."""
+        folder = self._folder
+        name = self._name
+        try:
+            if folder.is_remote:
+                stamp = stamp or folder.stamp(name)
+                yield stamp, lambda start, stop: b"".join(folder.chunks(name, start, stop, expect=stamp))
+                return
+            with open(folder.identify(name), "rb", buffering=0) as file:
+                stamp = stamp or Stamp.of(os.fstat(file.fileno()))
+                yield stamp, lambda start, stop: os.pread(file.fileno(), stop - start, start)
+                if Stamp.of(os.fstat(file.fileno())) != stamp:
+                    raise self._replaced()
+        except ShardError:
+            raise self._replaced() from None
+        except OSError as error:
+            if error.errno == errno.ESTALE:
+                raise self._replaced() from None
+            raise
+
+    def _replaced(self) -> IndexReplaced:
+        return IndexReplaced(f"{self.shown} was replaced while it was in use.", "Open the data again.")
 
     def _damaged(self) -> ConfigError:
         return ConfigError(f"{self.shown} is damaged.", "Delete it, or make it again: streamdata index --store.")

@@ -11,7 +11,7 @@ from streamdata.errors import SampleError, ShardError, warn
 from streamdata.shards import index, tar
 from streamdata.shards.oddities import Oddities
 from streamdata.shards.shard import UNCOUNTED, Effort, Entry, Inspection, Shard
-from streamdata.shards.stored_index import StoredIndex
+from streamdata.shards.stored_index import IndexReplaced, StoredIndex
 from streamdata.shards.table import Counts, SampleRule, Table, encode_table
 from streamdata.shards.tar import BLOCK, UNREADABLE, declared_size, is_named_in
 from streamdata.storage.spans import Span
@@ -130,7 +130,10 @@ class TarShard(Shard):
     def known_table(self) -> Table:
         """The table, without a look at the shard itself if an index is stored."""
         if self.stored:
-            return self.stored.table(self.file.name).under(self.rule)
+            try:
+                return self.stored.table(self.file.name).under(self.rule)
+            except IndexReplaced:
+                return self._table_in_place_of_stored()
         return self.table()
 
     def table(self, *, is_quiet: bool = False) -> Table:
@@ -153,6 +156,13 @@ class TarShard(Shard):
         size = self.file.stamp.size
         if size is not None and self.size is not None and size != self.size:
             raise self._stale(f"has {size:,} bytes, but {self.size:,} in {self.stored.shown}")
+        return table
+
+    def _table_in_place_of_stored(self) -> Table:
+        table = index.ensure_table(self.file, self._check_ending)
+        assert table
+        table = table.under(replace(self.rule, grouping=self.grouping))
+        self._check_count(table.samples)
         return table
 
     def _scanned_table(self, is_quiet: bool) -> Table:

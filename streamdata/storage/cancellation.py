@@ -16,9 +16,31 @@ _thread = threading.local()
 _signals: "weakref.WeakSet[threading.Event]" = weakref.WeakSet()
 
 
-def new_signal() -> threading.Event:
-    """An event that is also set when the program ends, which may be in the middle of a pass."""
-    _signals.add(signal := threading.Event())
+class _Event(threading.Event):
+    """Setting it also sets those that were made within it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inner: list[_Event] = []
+
+    def set(self) -> None:
+        super().set()
+        for event in list(self.inner):
+            event.set()
+
+
+def new_signal(*, within_current: bool = False) -> threading.Event:
+    """An event that is also set when the program ends, which may be in the middle of a pass.
+
+    With `within_current`, it is set too when this thread's own signal is.
+    """
+    signal = _Event()
+    _signals.add(signal)
+    outer = getattr(_thread, "signal", None)
+    if within_current and isinstance(outer, _Event):
+        outer.inner.append(signal)
+        if outer.is_set():
+            signal.set()
     return signal
 
 

@@ -91,8 +91,11 @@ def digest(*parts: object) -> str:
 
 
 @contextmanager
-def write_whole(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` once it is complete. Writers of one path take turns."""
+def write_whole(path: Path, *, durable: bool = True, keeps: Callable[[], bool] | None = None) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` once it is complete. Writers of one path take turns.
+
+    `keeps` is asked at the last moment whether the file that has the name is to keep it.
+    """
     with locked(path.with_name(f".{path.name}.writing")) as turn:
         if os.fstat(turn.fileno()).st_size:  # The last writer did not remove it, and so may have been killed.
             partials.remove_abandoned(path.parent, f".{path.name}")
@@ -104,7 +107,8 @@ def write_whole(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
                 file.flush()
                 if durable:
                     os.fsync(file.fileno())
-            os.replace(partial, path)
+            if not (keeps and keeps()):
+                os.replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -22,6 +22,10 @@ class Stamp(NamedTuple):
     size: int | None
     version: str
 
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, str(status.st_mtime_ns))
+
 
 Listing = dict[str, Stamp | None]
 
@@ -93,8 +97,7 @@ class LocalFolder:
         return dict.fromkeys(walk(self.path, "", ()))
 
     def stamp(self, name: str) -> Stamp:
-        status = os.stat(self.identify(name))
-        return Stamp(status.st_size, str(status.st_mtime_ns))
+        return Stamp.of(os.stat(self.identify(name)))
 
     def chunks(
         self, name: str, start: int = 0, stop: int | None = None, expect: Stamp | None = None

@@ -104,6 +104,8 @@ class HttpTransport:
         span = f"{start}-{'' if stop is None else stop - 1}" if start or stop else None
         with self._request("GET", url, span=span, tolerate=(416,)) as response:
             if response.status_code == 416:  # The range starts at or past the end.
+                if expect:
+                    check_unchanged(expect, self.stamp(url))
                 return
             found = self._stamp_of(response)
             check_unchanged(expect, found)

@@ -39,6 +39,11 @@ class StoredFile:
         return self._stamp
 
     @property
+    def is_stamp_costly(self) -> bool:
+        """Whether asking for it takes a request to a server."""
+        return self._stamp is None and self.folder.is_remote
+
+    @property
     def uses_cache(self) -> bool:
         """As far as can be told without opening it."""
         return self.folder.is_remote or self.name.lower().endswith(("gz", "bz", "bz2", "xz"))

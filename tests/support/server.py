@@ -1,5 +1,6 @@
 """A web server on loopback that serves a folder, keeps a log, and misbehaves on request."""
 
+import os
 import random
 import re
 import socket
@@ -47,9 +48,20 @@ class Server(ThreadingHTTPServer):
     def handle_error(self, request, client_address):
         pass  # Clients may hang up.
 
-    def fail_at_random(self, share):
-        rng = random.Random(0)
+    def fail_at_random(self, share, seed=0):
+        rng = random.Random(seed)
         self.fault = lambda method, name: rng.choice(FAULTS) if rng.random() < share else None
+
+    def keys(self, prefix, is_deep):
+        """As an object store lists the root: sorted, and a sub-folder ends with a slash."""
+        found = []
+        for folder, folders, files in os.walk(self.root / prefix.rpartition("/")[0]):
+            within = (os.path.relpath(folder, self.root) + "/").removeprefix("./")
+            found += [within + name for name in files]
+            if not is_deep:
+                found += [f"{within}{name}/" for name in folders]
+                break
+        return sorted(key for key in found if key.startswith(prefix))
 
     def downloads(self):
         """The bytes sent of each shard."""

@@ -5,7 +5,6 @@ Each serves the server's root. A request to an API is logged, and given to `faul
 
 import hashlib
 import json
-import os
 import re
 import time
 from bisect import bisect_right
@@ -32,19 +31,6 @@ class StoreHandler(Handler):
             self.reset()
         return bool(fault)
 
-    def keys(self, prefix, is_deep):
-        """Sorted. A sub-folder ends with a slash."""
-        top = prefix.rpartition("/")[0]
-        found = []
-        for folder, folders, files in os.walk(self.server.root / top):
-            within = os.path.relpath(folder, self.server.root) + "/"
-            within = within.removeprefix("./")
-            found += [within + name for name in files]
-            if not is_deep:
-                found += [f"{within}{name}/" for name in folders]
-                break
-        return sorted(key for key in found if key.startswith(prefix))
-
     def size(self, key):
         return (self.server.root / key).stat().st_size
 
@@ -61,7 +47,7 @@ class S3(StoreHandler):
         prefix = query.get("prefix", "")
         if self.is_refused(prefix):
             return None
-        keys = self.keys(prefix, is_deep=not query.get("delimiter"))
+        keys = self.server.keys(prefix, is_deep=not query.get("delimiter"))
         keys = keys[bisect_right(keys, query.get("continuation-token", "")) :]
         page = keys[: self.page_size]
         parts = [f"<IsTruncated>{str(page != keys).lower()}</IsTruncated>"]
@@ -93,7 +79,7 @@ class Gcs(StoreHandler):
             return None
         if key:
             return self.reply_json(self.describe(key)) if (self.server.root / key).is_file() else self.refuse(404)
-        keys = self.keys(prefix, is_deep=not query.get("delimiter"))
+        keys = self.server.keys(prefix, is_deep=not query.get("delimiter"))
         items = [self.describe(key) for key in keys if not key.endswith("/")]
         prefixes = [key for key in keys if key.endswith("/")]
         return self.reply_json({"kind": "storage#objects", "items": items, "prefixes": prefixes})
@@ -125,10 +111,10 @@ class Hub(StoreHandler):
         if "/tree/main" not in path:
             return self.reply_json({"id": "me/set"})
         folder = path.partition("/tree/main")[2].strip("/")
-        keys = self.keys(f"{folder}/".lstrip("/"), is_deep=False)
+        keys = self.server.keys(f"{folder}/".lstrip("/"), is_deep=False)
         for key in keys:
             if key.endswith("/") and query.get("recursive", "").lower() == "true":
-                keys += self.keys(key, is_deep=False)
+                keys += self.server.keys(key, is_deep=False)
         return self.reply_json([self.describe(key) for key in keys])
 
     def describe(self, key):
