@@ -5,10 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from streamdata.cli.common import for_each_shard, listings_of
-from streamdata.cli.report import Report
+from streamdata.cli import journal
+from streamdata.cli.common import listings_of
+from streamdata.cli.report import SILENT, Report
+from streamdata.cli.team import Team, team_for
 from streamdata.datasets.reading import BoundShard, read_rows
+from streamdata.discovery.registry import Entry
 from streamdata.errors import MissingFieldError, SampleError, ShardError
 from streamdata.export.parallel import chunked
 from streamdata.formats.images import decode_image
@@ -31,21 +36,32 @@ class Findings:
             vars(self)[name] += value
 
 
+class _Result(NamedTuple):
+    findings: Findings
+    fields: set[str]  # Those that the shard was checked for.
+    journal_entry: Path | None
+
+
 def run(args: Namespace) -> Report:
     total = Findings()
-    for found, entry in listings_of(args, use_index=True):
-        shards = []
-        for name in found.names:
-            try:
-                shards.append(BoundShard.of(found.shard(name, entry.rule, Cache()), entry.places))
-            except ShardError as error:
-                total.add(_damaged(found.folder.show(name), error))
-        named = {name for name, place in entry.places._asdict().items() if place}
-        if entry.rule.needs_image:
-            named.add("image")
-        for findings in _check_together(args, shards, named):
-            total.add(findings)
+    journal_entries: list[Path] = []
+    with team_for(args.workers) as team:
+        for found, entry in listings_of(args, use_index=True):
+            shards = []
+            for name in found.names:
+                try:
+                    shards.append(found.shard(name, entry.rule, Cache()))
+                except ShardError as error:
+                    total.add(_damaged(found.folder.show(name), error))
+            for findings in _check_together(team, shards, entry, journal_entries):
+                total.add(findings)
+    if team.rank == 0 or team.has_group:  # All is done, and the next run is to look again.
+        for path in journal_entries:
+            journal.forget(path)
+    return _report(total) if team.rank == 0 else SILENT
 
+
+def _report(total: Findings) -> Report:
     lines = [f"not a sample, for it has no image: {name}" for name in total.not_samples]
     if total.not_samples:
         lines.append(f"{len(total.not_samples):,} group(s) are not samples. {explain(Counter(total.not_samples))}")
@@ -60,30 +76,46 @@ def run(args: Namespace) -> Report:
     return Report(asdict(total), lines, found_faults=bool(total.bad_samples or total.damaged_shards or is_all_left_out))
 
 
-def _check_together(args: Namespace, shards: Sequence[BoundShard], required: set[str]) -> list[Findings]:
+def _check_together(team: Team, shards: Sequence[Shard], entry: Entry, journal_entries: list[Path]) -> list[Findings]:
     """A field that a whole shard does without is a fault only if another shard has it."""
-    results = dict(zip(shards, for_each_shard(args, partial(_check, required), shards)))
-    required = required.union(*(present for _, present in results.values()))
-    if doubtful := [shard for shard, (findings, present) in results.items() if findings.samples and required - present]:
-        results.update(zip(doubtful, for_each_shard(args, partial(_check, required), doubtful)))
-    return [findings for findings, _ in results.values()]
+    required = {name for name, place in entry.places._asdict().items() if place}
+    if entry.rule.needs_image:
+        required.add("image")
+    first = team.map(partial(_check_once, entry, required), shards)
+
+    required = required.union(*(result.fields for result in first.values()))
+    doubtful = [shard for shard, result in first.items() if result.findings.samples and required - result.fields]
+    second = {}
+    if team.rank == 0 or team.has_group:  # The others have seen only their own shards.
+        second = team.map(partial(_check_once, entry, required), doubtful)
+
+    for result in [*first.values(), *second.values()]:
+        if result.journal_entry:
+            journal_entries.append(result.journal_entry)
+    return [result.findings for result in (first | second).values()]
 
 
-def _check(required: set[str], bound: BoundShard) -> tuple[Findings, set[str]]:
-    """Also gives the fields that the shard was checked for."""
+def _check_once(entry: Entry, required: set[str], shard: Shard) -> _Result:
+    try:
+        path = journal.entry_path(shard.file, entry.places, entry.rule, sorted(required), shard.count)
+        findings, fields = journal.once(path, partial(_check, BoundShard.of(shard, entry.places), required))
+    except ShardError as error:
+        return _Result(_damaged(shard.file.shown, error), set(), None)
+    return _Result(Findings(**findings), set(fields), path)
+
+
+def _check(bound: BoundShard, required: set[str]) -> tuple[dict[str, Any], list[str]]:
+    """The findings and the fields that were checked for, as JSON values."""
     shard = bound.shard
     shown = shard.file.shown
     findings = Findings(shards=1)
-    try:
-        with shard.file.open():  # Holds it in the cache.
-            inspection = shard.inspect()
-            findings.not_samples = [f"{shown}/{name}" for name in inspection.left_out]
-            findings.unterminated_shards = [] if inspection.is_terminated else [shown]
-            findings.samples = shard.count
-            findings.bad_samples, present = _bad_samples(bound, required)
-    except ShardError as error:
-        return _damaged(shown, error), set()
-    return findings, present
+    with shard.file.open():  # Holds it in the cache.
+        inspection = shard.inspect()
+        findings.not_samples = [f"{shown}/{name}" for name in inspection.left_out]
+        findings.unterminated_shards = [] if inspection.is_terminated else [shown]
+        findings.samples = shard.count
+        findings.bad_samples, present = _bad_samples(bound, required)
+    return asdict(findings), sorted(present)
 
 
 def _bad_samples(bound: BoundShard, required: set[str]) -> tuple[list[dict[str, str]], set[str]]:

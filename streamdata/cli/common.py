@@ -1,25 +1,17 @@
 """From the arguments that several commands share to datasets, transforms and workers."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any, TypeVar
-
-from tqdm import tqdm
+from collections.abc import Iterator
+from typing import Any
 
 from streamdata.datasets.dataset import Dataset
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import Catalog
 from streamdata.discovery.listing import ShardListing, list_shards
 from streamdata.discovery.registry import Entry
-from streamdata.export.parallel import map_in_order
 from streamdata.imaging.crops import CenterCrop, RandomResizedCrop
 from streamdata.imaging.transform import ImageTransform
 from streamdata.loading import host
-from streamdata.workers.children import prepare_worker, start_context
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def dataset_of(args: Namespace) -> Dataset:
@@ -40,9 +32,3 @@ def transform_of(args: Namespace, **options: Any) -> ImageTransform:
 
 def workers_of(args: Namespace) -> int:
     return args.workers or host.usable_cpus()
-
-
-def for_each_shard(args: Namespace, work: Callable[[T], R], shards: Sequence[T]) -> list[R]:
-    workers = max(1, min(workers_of(args), len(shards)))
-    results = map_in_order(ProcessPoolExecutor(workers, start_context({}), prepare_worker), work, shards, 4 * workers)
-    return list(tqdm(results, total=len(shards), unit=" shards", disable=None))

@@ -2,19 +2,30 @@
 
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from streamdata.cli.common import for_each_shard, listings_of
-from streamdata.cli.report import Report
+from streamdata.cli.common import listings_of
+from streamdata.cli.report import SILENT, Report
+from streamdata.cli.team import Team, team_for
 from streamdata.discovery.listing import ShardListing
 from streamdata.discovery.location import FFCV_NAME, TAR_NAME
 from streamdata.errors import ConfigError, ShardError
-from streamdata.shards.index import current_table
+from streamdata.shards.index import current_table, keep_table
 from streamdata.shards.shard import Shard
 from streamdata.shards.stored_index import FILE_NAME, Row, StoredIndex, write_index
-from streamdata.shards.table import Table
+from streamdata.shards.table import SampleRule, Table
 from streamdata.storage.cache import Cache
+
+
+@dataclass
+class _Totals:
+    shards: int = 0
+    samples: int = 0
+    scanned: int = 0
+    stored: list[str] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
 
 
 def run(args: Namespace) -> Report:
@@ -28,33 +39,72 @@ def run(args: Namespace) -> Report:
             f"--store writes to local folders. Use --output {FILE_NAME}, and upload that beside the shards."
         )
 
-    damaged, stored, shard_count, samples, scanned = [], [], 0, 0, 0
-    for found, entry in listings:
-        shards, faults = [], []
-        for name in found.names:
-            try:
-                shards += [shard for shard in [found.shard(name, entry.rule, Cache())] if shard.is_tar]
-            except ShardError as error:
-                faults.append(str(error))
-        results = for_each_shard(args, _index, shards)
-        faults += [result for result in results if isinstance(result, str)]
-        done = {shard: result for shard, result in zip(shards, results) if not isinstance(result, str)}
-        shard_count += len(done)
-        samples += sum(row.counts.under(entry.rule) for row, _ in done.values())
-        scanned += sum(is_new for _, is_new in done.values())
-        damaged += faults
-        # An index that lacked a damaged shard would hide it from those who cannot list the folder.
-        targets = [found.folder.identify(FILE_NAME)] * args.store + [args.output] * bool(args.output)
-        for target in targets if shards and not faults else ():
-            _store(Path(target), found, {shard: row for shard, (row, _) in done.items()})
-            stored.append(target)
+    totals = _Totals()
+    with team_for(args.workers) as team:
+        for found, entry in listings:
+            targets = []
+            if args.store:
+                targets.append(found.folder.identify(FILE_NAME))
+            if args.output:
+                targets.append(args.output)
+            _index_folder(team, found, entry.rule, targets, totals)
+    if team.rank:
+        return SILENT
 
-    facts = {"shards": shard_count, "samples": samples, "scanned": scanned, "stored": stored, "damaged": damaged}
-    lines = [*damaged, f"Indexed {samples:,} samples in {shard_count:,} shards; {scanned:,} needed scanning."]
-    lines += [f"Wrote {path}." for path in stored]
-    if damaged and (args.store or args.output):
+    lines = [
+        *totals.damaged,
+        f"Indexed {totals.samples:,} samples in {totals.shards:,} shards; {totals.scanned:,} needed scanning.",
+    ]
+    lines += [f"Wrote {path}." for path in totals.stored]
+    if totals.damaged and (args.store or args.output):
         lines.append("No index is stored for a folder with damaged shards.")
-    return Report(facts, lines, found_faults=bool(damaged))
+    return Report(asdict(totals), lines, found_faults=bool(totals.damaged))
+
+
+def _index_folder(team: Team, found: ShardListing, rule: SampleRule, targets: list[str], totals: _Totals) -> None:
+    shards = []
+    faults = []
+    for name in found.names:
+        try:
+            shard = found.shard(name, rule, Cache())
+        except ShardError as error:
+            faults.append(str(error))
+            continue
+        if shard.is_tar:
+            shards.append(shard)
+
+    rows = {}
+    for shard, result in team.map(_index, shards).items():
+        if isinstance(result, str):
+            faults.append(result)
+            continue
+        rows[shard], is_new = result
+        totals.shards += 1
+        totals.samples += rows[shard].counts.under(rule)
+        totals.scanned += is_new
+    totals.damaged += faults
+    if faults or not shards or not targets:  # An index without a damaged shard would hide it from some readers.
+        return
+    if team.has_group:
+        _bring_tables_to_first_rank(team, shards)
+    if team.rank == 0:
+        for target in targets:
+            _store(Path(target), found, rows)
+            totals.stored.append(target)
+
+
+def _bring_tables_to_first_rank(team: Team, shards: list[Shard]) -> None:
+    """Those that are not in its cache, one at a time, since together they may be gigabytes."""
+    lacking = []
+    if team.rank == 0:
+        lacking = [number for number, shard in enumerate(shards) if current_table(shard.file) is None]
+    for number in team.exchange(lacking)[0]:
+        shard = shards[number]
+        owner = number % team.size
+        if team.rank == 0 and owner != 0:
+            keep_table(shard.file, team.receive(owner))
+        elif team.rank == owner and owner != 0:
+            team.send_to_first(bytes(_scanned_table(shard).data))
 
 
 def _index(shard: Shard) -> tuple[Row, bool] | str:
@@ -77,7 +127,8 @@ def _scanned_table(shard: Shard) -> Table:
 def _store(path: Path, found: ShardListing, rows: dict[Shard, Row]) -> None:
     """Keeps what an earlier index has of the folder's other shards, such as another split."""
     new = {shard.file.name: shard for shard in rows}
-    earlier, kept = None, {}
+    earlier = None
+    kept = {}
     if FILE_NAME in (found.listing or ()):
         with suppress(ConfigError):
             earlier = StoredIndex(found.folder, FILE_NAME)

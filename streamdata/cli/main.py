@@ -11,7 +11,7 @@ from concurrent.futures import BrokenExecutor
 from importlib import import_module
 
 from streamdata.cli.arguments import make_parser
-from streamdata.cli.report import Report
+from streamdata.cli.report import SILENT, Report
 from streamdata.errors import DataError, printable
 
 FAULTY_DATA, MISTAKE, INTERRUPTED = 1, 2, 130
@@ -27,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             logging.basicConfig(format="streamdata: %(message)s")
             # Imported only now, so that `--help` and mistakes need not wait for torch.
             report: Report = import_module(f"streamdata.cli.{args.module}").run(args)
+        if report is SILENT:
+            return 0
         print(json.dumps(report.facts, indent=2) if args.json else "\n".join(map(printable, report.lines)), flush=True)
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

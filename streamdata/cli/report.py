@@ -12,6 +12,9 @@ class Report:
     found_faults: bool = False
 
 
+SILENT = Report(None, [])  # Of a rank that leaves the report to rank 0.
+
+
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
