@@ -1,4 +1,4 @@
-"""Draws coloured shapes with captions, and writes them as WebDataset shards of uneven length."""
+"""Draws coloured shapes with captions and labels, and writes them as WebDataset shards of uneven length."""
 
 import argparse
 import io
@@ -33,5 +33,7 @@ if __name__ == "__main__":
     with webdataset.ShardWriter(str(args.folder / "%05d.tar"), maxcount=args.samples * 2 // 5 + 1, verbose=0) as writer:
         for number in range(args.samples):
             image, caption = draw(rng)
-            writer.write({"__key__": f"{number:06d}", "jpg": image, "txt": caption})
+            writer.write(
+                {"__key__": f"{number:06d}", "jpg": image, "txt": caption, "cls": COLOURS.index(caption.split()[1])}
+            )
     print(f"Wrote {args.samples:,} captioned images to {args.folder}.")

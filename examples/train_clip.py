@@ -5,6 +5,7 @@ torchrun --nproc-per-node=2 examples/train_clip.py SHARDS CHECKPOINT
 
 import argparse
 import os
+import signal
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--global-batch", type=int, default=48)
+    parser.add_argument("--die-at-step", type=int, help="to see it resume")
     args = parser.parse_args()
 
     dist.init_process_group("gloo")
@@ -49,22 +51,24 @@ def main() -> None:
             torch.save({name: part.state_dict() for name, part in parts.items()}, f"{args.checkpoint}.partial")
             os.replace(f"{args.checkpoint}.partial", args.checkpoint)
 
-    for epoch in range(loader.state_dict()["epoch"], args.epochs):
-        loader.set_epoch(epoch)
-        losses = []
-        for images, tokens in loader:
-            image_features, text_features = (torch.cat(all_gather(features)) for features in parallel(images, tokens))
-            logits, pairs = 15 * image_features @ text_features.T, torch.arange(len(image_features))
-            loss = (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
-            if len(losses) % 20 == 0:
-                save()
-        save()
-        if losses and dist.get_rank() == 0:
-            print(f"epoch {epoch}: loss {sum(losses) / len(losses):.3f}")
+    state = loader.state_dict()
+    steps_done = state["epoch"] * len(loader) + state["samples_delivered"] // args.global_batch
+    last_step = args.epochs * len(loader)
+    for step, (images, tokens) in zip(range(steps_done + 1, last_step + 1), loader.stream()):
+        image_features, text_features = (torch.cat(all_gather(features)) for features in parallel(images, tokens))
+        logits = 15 * image_features @ text_features.T
+        pairs = torch.arange(len(logits))
+        loss = (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if dist.get_rank() == 0:
+            print(f"step {step}: loss {loss.item():.6f}", flush=True)
+        if step % 10 == 0 or step == last_step:
+            save()
+        if step == args.die_at_step and dist.get_rank() == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+    loader.close()
     dist.destroy_process_group()
 
 

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from streamdata.recipes.clip import build_dataloader as build_dataloader
     from streamdata.recipes.clip import build_preprocess as build_preprocess
     from streamdata.recipes.datapipe import build_datapipe as build_datapipe
+    from streamdata.recipes.hugging_face import HfTrainer as HfTrainer
     from streamdata.recipes.imagenet import get_loader as get_loader
     from streamdata.recipes.imagenet import get_train_loader_strong_aug as get_train_loader_strong_aug
     from streamdata.recipes.lightning import ImagenetFfcvDataModule as ImagenetFfcvDataModule
@@ -54,6 +55,7 @@ _HOMES = {
     "Field": "fields.field",
     "GaussianBlur": "imaging.augment",
     "Grayscale": "imaging.augment",
+    "HfTrainer": "recipes.hugging_face",
     "ImageTransform": "imaging.transform",
     "ImagenetFfcvDataModule": "recipes.lightning",
     "Loader": "loading.loader",
@@ -79,7 +81,7 @@ _HOMES = {
     "open_dataset": "datasets.opening",
     "write_ffcv_dataset": "export.ffcv",
 }
-__all__ = [name for name in _HOMES if name != "ImagenetFfcvDataModule"]  # Lightning is optional.
+__all__ = [name for name in _HOMES if name not in ("HfTrainer", "ImagenetFfcvDataModule")]  # Optional trainers.
 
 
 def __getattr__(name: str) -> Any:

@@ -43,7 +43,7 @@ def bucket(users_folder, s3_options, monkeypatch):
 def test_snippets_run(page, users_folder, request):
     names = {}
     for language, code in RUNNABLE.findall(page.read_text()):
-        for word, package in {"open_clip": "open_clip", "DataModule": "lightning"}.items():
+        for word, package in {"open_clip": "open_clip", "DataModule": "lightning", "HfTrainer": "transformers"}.items():
             if word in code:
                 pytest.importorskip(package)
         if "s3://" in code:

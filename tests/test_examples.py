@@ -17,17 +17,16 @@ def test_the_demo_finds_each_sample_once(tmp_path):
     assert "256 of 301" in output and "301 of 301" in output and "Exactly once: yes" in output
 
 
-def test_the_loss_falls_across_a_restart_and_recall_is_the_same_on_1_2_and_3_ranks(tmp_path):
-    training, checkpoint = make_shapes(tmp_path / "train", 700), tmp_path / "clip.pt"
-    output = "".join(
-        torchrun(ranks, "examples/train_clip.py", training, checkpoint, f"--epochs={epochs}").stdout
-        for ranks, epochs in ((2, 1), (1, 3))
-    )
-    epochs, losses = zip(*re.findall(r"epoch (\d): loss ([\d.]+)", output))
-    assert epochs == ("0", "1", "2")
-    assert float(losses[2]) < 0.6 * float(losses[0])
+def test_a_killed_run_resumes_with_the_same_losses_and_evaluates_the_same_on_other_ranks(tmp_path):
+    command = [sys.executable, "examples/survive_a_kill.py", tmp_path / "run", "--samples=700"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    output = result.stdout
+    assert "The losses match: yes" in output, output + result.stderr
+    assert "Killed after step 21 of 42, and resumed on 1 rank from step 21" in output
+    first, last = re.search(r"fell from ([\d.]+) to (\d+\.\d+)", output).groups()
+    assert float(last) < 0.6 * float(first)
 
-    validation = make_shapes(tmp_path / "validation", 193, seed=1)
-    [report] = {torchrun(ranks, "examples/evaluate_retrieval.py", validation, checkpoint).stdout for ranks in (1, 2, 3)}
-    assert report.startswith("193 images")
+    report = torchrun(3, "examples/evaluate_retrieval.py", tmp_path / "run/validation", tmp_path / "run/clip.pt").stdout
+    assert report.startswith("193 images") and output.endswith(report)
     assert float(re.search(r"R@1 ([\d.]+)", report)[1]) > 0.15  # Chance is 0.02.
+    assert float(re.search(r"colours: ([\d.]+)", report)[1]) > 0.5  # Chance is 0.17.

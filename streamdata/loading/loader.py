@@ -28,6 +28,7 @@ from streamdata.loading.resuming import fit_state
 from streamdata.loading.schedule import Delivery, Pass, Schedule
 from streamdata.loading.state import Bookmark, State
 from streamdata.loading.stats import Stats
+from streamdata.loading.trainers import align_lightning, refuse_skip_first_batches
 from streamdata.order.settings import Order
 from streamdata.order.steps import Steps
 
@@ -79,8 +80,6 @@ class Loader:
         ValueError: For an argument out of range, an unknown field, or a transform that no field would get.
         DataError: While iterating, for a damaged shard, too many bad samples, or a timeout.
     """
-
-    batch_sampler = None  # Lightning reads this from whatever has a `sampler`.
 
     def __init__(
         self,
@@ -177,6 +176,11 @@ class Loader:
     def sampler(self) -> _Sampler:
         """Only `set_epoch`, where Lightning and most training loops look for it."""
         return _Sampler(self._set_epoch_for_trainer)
+
+    @property
+    def batch_sampler(self) -> None:
+        """None. Lightning reads this from whatever has a `sampler`."""
+        refuse_skip_first_batches()
 
     def __len__(self) -> int:
         """The batches in a full pass, on every rank."""
@@ -368,9 +372,11 @@ class Loader:
         left = len(self._dataset) - reached.samples_delivered
         if was_resumed and epoch > reached.epoch and left:
             warn(
-                f"The trainer left the resumed epoch with {left:,} samples to go. Lightning counts steps by "
-                "itself, so within an epoch it needs the global batch size that the checkpoint had."
+                f"The trainer left the resumed epoch with {left:,} samples to go. If it counts the epoch's steps by "
+                "itself, resume it with the global batch size that the checkpoint had."
             )
+        if self._delivery is None and reached.samples_delivered:  # A state has been loaded since the last pass.
+            align_lightning(len(self), len(self._steps(reached.samples_delivered)), left)
         self.set_epoch(epoch)
 
     def _follow_process_group(self) -> None:

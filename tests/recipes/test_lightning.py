@@ -135,10 +135,39 @@ def test_lightning_stays_optional():
     assert result.stdout == "imported\n" and "pip install lightning" in result.stderr
 
 
-def test_it_is_told_when_lightning_cuts_a_resumed_epoch_short(shards, tmp_path):
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=10)
-    first = trainer(max_steps=11, enable_checkpointing=True, callbacks=[saver])
-    first.fit(Recorder(), Loader(open_dataset(shards), 2, fields=("label",)))
-    with pytest.warns(streamdata.DataWarning, match="samples to go.*global batch size"):
-        larger = Loader(open_dataset(shards), 4, fields=("label",))
-        trainer(max_epochs=2).fit(Recorder(), larger, ckpt_path=tmp_path / "step=10.ckpt")
+class Validating(Recorder):
+    def on_validation_start(self):
+        self.validated_after.append(len(self.labels("train")))
+
+
+def resumed_with(shards, folder, before, step, after):
+    """The run that follows a checkpoint, and the samples that it should see."""
+
+    def fit(batch_size, options, **resuming):
+        model = Validating()
+        model.validated_after = []
+        training = Loader(data, batch_size, fields=("label",), num_workers=0)
+        validation = Loader(data, 62, fields=("label",), shuffle=False, num_workers=0)
+        trainer(max_epochs=2, num_sanity_val_steps=0, **options).fit(model, training, validation, **resuming)
+        return model
+
+    data = open_dataset(shards)
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=step, save_top_k=-1)
+    fit(before, {"enable_checkpointing": True, "callbacks": [saver]})
+    order = loaders(data, 1, 1)
+    rest = labels(order)[before * step :] if before * (step + 1) <= 62 else labels(order)[:0]
+    expected = [samples[: len(samples) // after * after] for samples in (rest, labels(order))]
+    return fit(after, {}, ckpt_path=folder / f"step={step}.ckpt"), expected
+
+
+@pytest.mark.parametrize(("before", "step", "after"), [(2, 10, 4), (2, 20, 4), (10, 2, 3), (2, 1, 20), (10, 6, 4)])
+def test_a_resume_with_another_global_batch_finishes_the_epoch_and_validates_it(shards, tmp_path, before, step, after):
+    model, (rest, second) = resumed_with(shards, tmp_path, before, step, after)
+    assert model.labels("train") == rest + second
+    assert [count for count in model.validated_after if count] == [len(rest)] * bool(rest) + [len(rest + second)]
+
+
+def test_a_rest_that_fills_no_step_is_warned_of(shards, tmp_path):
+    with pytest.warns(streamdata.DataWarning, match="4 samples left.*does not validate"):
+        model, (_, second) = resumed_with(shards, tmp_path, 2, 29, 10)
+    assert model.labels("train") == second

@@ -1,0 +1,260 @@
+"""open_clip's `main`, with its `get_data` replaced for the data that is in shards."""
+
+import copy
+import logging
+import math
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice, zip_longest
+from typing import Any
+
+from PIL import Image
+
+from streamdata.datasets.dataset import Dataset, mix
+from streamdata.datasets.opening import open_dataset
+from streamdata.errors import ConfigError, DataError
+from streamdata.fields.field import Field, OneOf
+from streamdata.imaging.transform import ImageTransform
+from streamdata.loading.loader import Loader
+from streamdata.storage.urls import split_locations
+
+_USUAL_IMAGE_KEY = "jpg;png;jpeg;webp"
+_MAX_BAD_FRACTION = 0.5  # open_clip passes over any number, such as samples with an empty caption.
+_NEGLIGIBLE = 1e-18  # Below the step of a random float. `OneOf` would draw evenly among weights of 0.
+_REFUSED_FLAGS = {
+    "use_naflex": "it changes the batch size from step to step",
+    "length_bucketing": "it orders the samples by their captions' lengths",
+}
+
+_log = logging.getLogger("streamdata")
+
+
+def main(arguments: Sequence[str]) -> Any:
+    """Returns the exit status, or a message in its place."""
+    try:
+        from open_clip_train import main as theirs
+    except ImportError as error:
+        return f"streamdata: error: open_clip's trainer is missing ({error}). pip install 'open_clip_torch[training]'"
+    their_get_data = theirs.get_data
+    theirs.get_data = partial(_get_data, their_get_data)
+    try:
+        return theirs.main(list(arguments))
+    except DataError as error:
+        return f"streamdata: error: {error.problem} {error.command_remedy}"
+    finally:
+        theirs.get_data = their_get_data
+
+
+def _get_data(
+    their_get_data: Callable[..., Any], args: Namespace, transforms: Sequence[Any], **options: Any
+) -> dict[str, Any]:
+    ours: dict[str, Any] = {}
+    left_to_them = copy.copy(args)
+    if _is_shards(args.train_data, args):
+        loader = _loader(_training_set(args), args, transforms[0], options, is_training=True)
+        ours["train"] = _TrainingData(loader, args)
+        ours["train"].set_epoch(options.get("epoch", 0))
+        left_to_them.train_data = None
+    if _is_shards(args.val_data, args):
+        loader = _loader(_open(args.val_data, args), args, transforms[1], options, is_training=False)
+        ours["val"] = _Data(loader, args)
+        left_to_them.val_data = None
+    return {**their_get_data(left_to_them, transforms, **options), **ours}
+
+
+def _is_shards(source: str | None, args: Namespace) -> bool:
+    if not source:
+        return False
+    if args.dataset_type == "auto":
+        return not source.endswith((".csv", ".tsv"))
+    return args.dataset_type == "webdataset"
+
+
+def _open(source: str, args: Namespace) -> Dataset:
+    for flag, reason in _REFUSED_FLAGS.items():
+        if getattr(args, flag, False):
+            raise ConfigError(
+                f"--{flag.replace('_', '-')} is not supported: {reason}.", "Leave it out, or run open_clip_train.main."
+            )
+    members = _image_members(args)
+    return open_dataset(source, image=members[0] if len(members) == 1 else None)
+
+
+def _training_set(args: Namespace) -> Dataset:
+    if args.dataset_resampled:
+        _log.info("With --dataset-resampled too, no sample of a source comes again until all of them have come.")
+    if not args.train_data_upsampling_factors:
+        return _open(args.train_data, args)
+    sources = split_locations(args.train_data)
+    factors = [float(factor) for factor in args.train_data_upsampling_factors.split("::")]
+    if len(factors) != len(sources):
+        raise ConfigError(
+            f"--train-data-upsampling-factors has {len(factors)} factors, and --train-data {len(sources)} sources.",
+            "Give one for each, with :: between them.",
+        )
+    return mix([_open(source, args) for source in sources], repeats=factors)
+
+
+def _loader(data: Dataset, args: Namespace, transform: Any, options: dict[str, Any], *, is_training: bool) -> Loader:
+    tokenizer = options["tokenizer"]
+    traits = options.get("model_traits")
+    is_variable = bool(getattr(args, "variable_text", False) or getattr(traits, "variable_text", False))
+    has_mask = bool(getattr(args, "text_attention_mask", False)) and not is_variable
+    fields = {
+        "image": Field(_image_source(args), _in_the_kernel(transform)),
+        "text": Field(_caption_source(args), partial(_tokenize, tokenizer, is_variable, has_mask)),
+    }
+    return Loader(
+        data,
+        args.batch_size,
+        fields=fields,
+        collate_fn=_padding_collator(tokenizer, args) if is_variable else None,
+        shuffle=is_training,
+        seed=args.seed,
+        rank=args.rank if is_training else 0,  # Only rank 0 reads the validation set, and so needs all of it.
+        world_size=args.world_size if is_training else 1,
+        num_workers=args.workers,
+        persistent_workers=is_training and getattr(args, "persistent_workers", True),
+        pin_memory=str(args.device).startswith("cuda"),
+        max_bad_fraction=_MAX_BAD_FRACTION,
+    )
+
+
+def _in_the_kernel(transform: Any) -> Any:
+    try:
+        return ImageTransform.from_torchvision(transform)
+    except ValueError as error:
+        _log.warning("Images go through open_clip's own transform, which is slower. %s", error)
+        return transform
+
+
+def _image_members(args: Namespace) -> list[str]:
+    """Empty for the usual ones."""
+    key = getattr(args, "image_key", None) or _USUAL_IMAGE_KEY
+    return [] if key == _USUAL_IMAGE_KEY else [f".{name}" for name in key.split(";")]
+
+
+def _image_source(args: Namespace) -> str:
+    if len(_image_members(args)) > 1:
+        raise ConfigError(
+            f"--image-key {args.image_key} is not supported: it has alternatives.",
+            "Name one member, or leave the flag out to take each sample's first image.",
+        )
+    return "image"
+
+
+def _caption_source(args: Namespace) -> OneOf:
+    """Of alternatives, the first that a sample has is taken, unless they are given probabilities."""
+    weights = [1.0]
+    if getattr(args, "json_text_key", None):
+        sources = [f".json:{key}" for key in args.json_text_key.split(";")]
+        weights = getattr(args, "json_text_key_probs", None) or weights
+    elif getattr(args, "text_key", "txt") == "txt":
+        sources = ["text"]
+    else:
+        sources = [f".{key}" for key in args.text_key.split(";")]
+    if len(weights) > len(sources):
+        raise ConfigError(f"--json-text-key-probs has {len(weights)} numbers, and --json-text-key {len(sources)} keys.")
+    chances = []
+    last_resort = 1.0
+    for _, weight in zip_longest(sources, weights):
+        if not weight:
+            last_resort *= _NEGLIGIBLE
+        chances.append(weight or last_resort)
+    return OneOf(*sources, weights=chances)
+
+
+def _tokenize(tokenizer: Any, is_variable: bool, has_mask: bool, caption: str | bytes) -> Any:
+    if isinstance(caption, bytes):  # From a member with an extension that says nothing.
+        caption = caption.decode(errors="replace")
+    if is_variable:
+        return tokenizer(caption, pad=False)[0]
+    if has_mask:
+        tokens, mask = tokenizer(caption, output_mask=True)
+        return {"text": tokens[0], "text_valid": mask[0]}
+    return tokenizer(caption)[0]
+
+
+def _padding_collator(tokenizer: Any, args: Namespace) -> Callable[[list[Any]], Any]:
+    from open_clip_train import data
+
+    return partial(
+        data.collate_variable_text_dicts,
+        pad_id=data.get_text_pad_id(tokenizer),
+        text_pad_multiple=args.text_pad_multiple,
+        text_pad_cap=getattr(tokenizer, "context_length", None),
+    )
+
+
+class _Data:
+    """One entry of open_clip's `data`, and its own `dataloader`: a full pass of a loader."""
+
+    def __init__(self, loader: Loader, args: Namespace) -> None:
+        self.dataloader = self
+        self.num_batches = len(loader)
+        self.num_samples = len(loader.dataset)
+        self._loader = loader
+        self._most_pixels = getattr(args, "max_image_pixels", 0)
+        self._takes_dicts = hasattr(sys.modules["open_clip_train.train"], "TrainState")  # From open_clip 4 on.
+
+    def __len__(self) -> int:
+        return self.num_batches
+
+    def __iter__(self) -> Iterator[Any]:
+        with _limit_on_pixels(self._most_pixels):
+            for batch in self._batches():
+                if isinstance(batch["text"], dict):
+                    batch = {"image": batch["image"], **batch["text"]}
+                yield batch if self._takes_dicts else (batch["image"], batch["text"])
+
+    def _batches(self) -> Iterator[Any]:
+        return iter(self._loader)
+
+
+class _TrainingData(_Data):
+    """open_clip's epochs are stretches of one stream, which goes through the loader's own epochs."""
+
+    def __init__(self, loader: Loader, args: Namespace) -> None:
+        super().__init__(loader, args)
+        self._global_batch = args.batch_size * args.world_size
+        if not len(loader):
+            raise ConfigError(
+                f"--train-data has {len(loader.dataset):,} samples, which do not fill one global batch.",
+                "Lower --batch-size.",
+            )
+        if args.train_num_samples:
+            self.num_batches = math.ceil(args.train_num_samples / self._global_batch)
+        self.num_samples = self.num_batches * self._global_batch
+        self._first_step = 0
+        self._stream: Iterator[Any] = iter(())
+        self._stream_step: int | None = None  # The one that it gives next.
+
+    def set_epoch(self, epoch: int) -> None:
+        self._first_step = epoch * self.num_batches
+
+    def _batches(self) -> Iterator[Any]:
+        if self._stream_step != self._first_step:
+            epoch, step = divmod(self._first_step, len(self._loader))
+            start = {"epoch": epoch, "samples_delivered": step * self._global_batch}
+            self._loader.load_state_dict({**self._loader.state_dict(), **start})
+            self._stream = self._loader.stream()
+        for step, batch in enumerate(islice(self._stream, self.num_batches), self._first_step):
+            self._stream_step = step + 1
+            yield batch
+
+
+@contextmanager
+def _limit_on_pixels(most: int) -> Iterator[None]:
+    """Pillow refuses an image at twice its limit, and warns in between. Workers that start now take it over."""
+    usual = Image.MAX_IMAGE_PIXELS
+    if most:
+        Image.MAX_IMAGE_PIXELS = math.ceil(most / 2)
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = usual
