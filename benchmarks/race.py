@@ -74,10 +74,13 @@ class Run:
         lines = self.log.read_text().split("\n")[:-1] if self.log.exists() else []
         return np.array([line.split() for line in lines], float).reshape(-1, 2)
 
+    def has_delivered(self, batches: int) -> bool:
+        if self.process.poll() is not None:
+            raise RuntimeError(self.log.with_suffix(".err").read_text())
+        return len(self.batches()) > batches
+
     def wait_for(self, batches: int) -> None:
-        while len(self.batches()) <= batches:
-            if self.process.poll() is not None:
-                raise RuntimeError(self.log.with_suffix(".err").read_text())
+        while not self.has_delivered(batches):
             time.sleep(0.05)
 
     def send(self, number: int) -> None:
@@ -128,7 +131,19 @@ def warm_page_cache(source: str) -> None:
                     pass
 
 
-def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Result]:
+def _stop_each_once_warm(runs: list[Run]) -> None:
+    while runs:
+        time.sleep(0.05)
+        for run in list(runs):
+            if run.has_delivered(batches=4):
+                run.send(signal.SIGSTOP)
+                runs.remove(run)
+
+
+def race(
+    contenders: Mapping[str, Contender], rounds: int, *, slice_seconds: float = SLICE_SECONDS, start_together: bool = False
+) -> dict[str, Result]:
+    """To `start_together` saves time, but leaves `first_batch` without meaning."""
     for name, contender in contenders.items():
         if not contender.is_installed:
             print(f"Left out: {name}, which `benchmarks/install-peers {contender.peer}` installs.", file=sys.stderr)
@@ -137,8 +152,10 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Result]:
         for name, contender in contenders.items():
             if contender.is_installed:
                 runs[name] = run = stack.enter_context(running(contender))
-                run.wait_for(batches=8)
-                run.send(signal.SIGSTOP)
+                if not start_together:
+                    run.wait_for(batches=8)
+                    run.send(signal.SIGSTOP)
+        _stop_each_once_warm(list(runs.values()))
         results = {name: Result(first_batch=np.diff(run.batches()[:2, 0]).item()) for name, run in runs.items()}
         for source in {contender.job.source for contender in contenders.values()}:
             warm_page_cache(source)
@@ -151,7 +168,7 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Result]:
                     cpu_before[name] = run.cpu_seconds()
                 start = time.monotonic()
                 run.send(signal.SIGCONT)
-                time.sleep(SLICE_SECONDS if 0 < number <= rounds else 0.6)
+                time.sleep(slice_seconds if 0 < number <= rounds else 0.6)
                 run.send(signal.SIGSTOP)
                 slices[name].append((start, time.monotonic()))
                 results[name].memory = max(results[name].memory, run.memory())

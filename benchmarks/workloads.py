@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import webdataset
-from PIL import Image
+from PIL import ExifTags, Image
 
 from benchmarks.contenders import Job
 from benchmarks.race import Contender
@@ -55,11 +55,49 @@ def shrunk(data: bytes, short_side: int) -> bytes:
     return file.getvalue()
 
 
-def write_shards(folder: Path, images: Sequence[bytes], samples: int, shard_size: int = 1000, **options: object) -> str:
+def converted(data: bytes, format: str, **options: object) -> bytes:
+    file = io.BytesIO()
+    Image.open(io.BytesIO(data)).save(file, format, **options)
+    return file.getvalue()
+
+
+def with_orientation(jpeg: bytes, orientation: int) -> bytes:
+    """The same compressed pixels under an EXIF tag."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    segment = exif.tobytes()
+    return jpeg[:2] + b"\xff\xe1" + (len(segment) + 2).to_bytes(2, "big") + segment + jpeg[2:]
+
+
+def sheets(folder: Path) -> list[bytes]:
+    """Large JPEGs of 1,500×1,125 pixels with real detail in each: nine photos side by side, at Pillow's quality."""
+    files = photos(folder, "original")
+    large = []
+    for first in range(0, len(files), 9):
+        sheet, file = Image.new("RGB", (1500, 1125)), io.BytesIO()
+        for place in range(9):
+            photo = Image.open(io.BytesIO(files[(first + place) % len(files)]))
+            sheet.paste(photo.resize((500, 375)), (500 * (place % 3), 375 * (place // 3)))
+        sheet.save(file, "JPEG")
+        large.append(file.getvalue())
+    return large
+
+
+def write_shards(
+    folder: Path,
+    images: Sequence[bytes],
+    samples: int,
+    shard_size: int = 1000,
+    *,
+    extension: str = "jpg",
+    captions: Sequence[str] = ("photo",),
+    **options: object,
+) -> str:
     folder.mkdir()
     with webdataset.ShardWriter(str(folder / "%05d.tar"), maxcount=shard_size, verbose=0, **options) as writer:
         for number in range(samples):
-            writer.write({"__key__": f"{number:09d}", "jpg": images[number % len(images)], "txt": f"photo {number}"})
+            caption = f"{captions[number % len(captions)]} {number}"
+            writer.write({"__key__": f"{number:09d}", extension: images[number % len(images)], "txt": caption})
     os.sync()  # Or the writing would go on during the timing.
     return str(folder)
 
