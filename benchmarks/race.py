@@ -141,7 +141,11 @@ def _stop_each_once_warm(runs: list[Run]) -> None:
 
 
 def race(
-    contenders: Mapping[str, Contender], rounds: int, *, slice_seconds: float = SLICE_SECONDS, start_together: bool = False
+    contenders: Mapping[str, Contender],
+    rounds: int,
+    *,
+    slice_seconds: float = SLICE_SECONDS,
+    start_together: bool = False,
 ) -> dict[str, Result]:
     """To `start_together` saves time, but leaves `first_batch` without meaning."""
     for name, contender in contenders.items():

@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     from streamdata.imaging.augment import RandAugment as RandAugment
     from streamdata.imaging.augment import RandomErasing as RandomErasing
     from streamdata.imaging.augment import Solarize as Solarize
+    from streamdata.imaging.buckets import AspectBuckets as AspectBuckets
     from streamdata.imaging.crops import CenterCrop as CenterCrop
     from streamdata.imaging.crops import Pad as Pad
     from streamdata.imaging.crops import RandomCrop as RandomCrop
     from streamdata.imaging.crops import RandomResizedCrop as RandomResizedCrop
     from streamdata.imaging.crops import Squash as Squash
+    from streamdata.imaging.patches import Patches as Patches
     from streamdata.imaging.ramp import ResolutionRamp as ResolutionRamp
     from streamdata.imaging.transform import ImageTransform as ImageTransform
     from streamdata.loading.loader import Loader as Loader
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "AspectBuckets": "imaging.buckets",
     "Cache": "storage.cache",
     "CenterCrop": "imaging.crops",
     "ColorJitter": "imaging.augment",
@@ -62,14 +65,15 @@ _HOMES = {
     "OneOf": "fields.field",
     "Order": "order.settings",
     "Pad": "imaging.crops",
+    "Patches": "imaging.patches",
     "RandAugment": "imaging.augment",
     "RandomCrop": "imaging.crops",
     "RandomErasing": "imaging.augment",
     "RandomResizedCrop": "imaging.crops",
     "ResolutionRamp": "imaging.ramp",
+    "SampleError": "errors",
     "Solarize": "imaging.augment",
     "Squash": "imaging.crops",
-    "SampleError": "errors",
     "apply_transform": "pipes.transform",
     "build_dataloader": "recipes.clip",
     "build_datapipe": "recipes.datapipe",

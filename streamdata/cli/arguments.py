@@ -42,6 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = command("index", "index", "Build the index ahead of time. An interrupted run continues.")
     add("--store", action="store_true", help="also store it beside the shards, for everyone")
     add("--output", metavar="FILE", help="also write it to FILE, to put beside the shards as streamdata.index")
+    add("--image-sizes", action="store_true", help="also record each image's size, for AspectBuckets")
     add("--workers", **workers)
 
     add = command("check", "check", "Decode everything, and name each bad sample and damaged shard.")
@@ -52,6 +53,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--count", type=_positive, default=24, help="of images (default: 24)")
     add("--size", **size)
     add("--crop", **crop)
+    add("--buckets", action="store_true", help="draw batches of four, in aspect buckets with the area of --size")
+    add("--patches", type=_positive, metavar="LENGTH", help="draw each image as at most this many patches")
+    add("--patch-size", type=_positive, default=16, metavar="N", help="with --patches (default: 16)")
     add("--seed", type=int, default=0, help="of the shuffle (default: 0)")
 
     add = command("pack", "pack", "Make shards, without re-encoding the images.", takes_dataset=False)

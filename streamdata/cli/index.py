@@ -3,15 +3,19 @@
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from streamdata.cli.common import listings_of
 from streamdata.cli.report import SILENT, Report
 from streamdata.cli.team import Team, team_for
+from streamdata.datasets.reading import BoundShard
 from streamdata.discovery.listing import ShardListing
 from streamdata.discovery.location import FFCV_NAME, TAR_NAME
 from streamdata.errors import ConfigError, ShardError
+from streamdata.formats.sources import Places
+from streamdata.loading import image_sizes
 from streamdata.shards.index import current_table, keep_table
 from streamdata.shards.shard import Shard
 from streamdata.shards.stored_index import FILE_NAME, Row, StoredIndex, write_index
@@ -47,7 +51,7 @@ def run(args: Namespace) -> Report:
                 targets.append(found.folder.identify(FILE_NAME))
             if args.output:
                 targets.append(args.output)
-            _index_folder(team, found, entry.rule, targets, totals)
+            _index_folder(team, found, entry.rule, targets, totals, with_sizes=args.image_sizes)
     if team.rank:
         return SILENT
 
@@ -61,7 +65,9 @@ def run(args: Namespace) -> Report:
     return Report(asdict(totals), lines, found_faults=bool(totals.damaged))
 
 
-def _index_folder(team: Team, found: ShardListing, rule: SampleRule, targets: list[str], totals: _Totals) -> None:
+def _index_folder(
+    team: Team, found: ShardListing, rule: SampleRule, targets: list[str], totals: _Totals, *, with_sizes: bool
+) -> None:
     shards = []
     faults = []
     for name in found.names:
@@ -74,7 +80,7 @@ def _index_folder(team: Team, found: ShardListing, rule: SampleRule, targets: li
             shards.append(shard)
 
     rows = {}
-    for shard, result in team.map(_index, shards).items():
+    for shard, result in team.map(partial(_index, with_sizes=with_sizes), shards).items():
         if isinstance(result, str):
             faults.append(result)
             continue
@@ -107,11 +113,14 @@ def _bring_tables_to_first_rank(team: Team, shards: list[Shard]) -> None:
             team.send_to_first(bytes(_scanned_table(shard).data))
 
 
-def _index(shard: Shard) -> tuple[Row, bool] | str:
+def _index(shard: Shard, with_sizes: bool) -> tuple[Row, bool] | str:
     """The shard's row and whether it had to be scanned, or what is wrong with it."""
     try:
         is_new = current_table(shard.file) is None
         table = _scanned_table(shard)
+        if with_sizes and table.section(image_sizes.SECTION) is None:
+            headers = image_sizes.read_shard(BoundShard.of(shard, Places()))
+            table = keep_table(shard.file, table.with_section(image_sizes.SECTION, headers.tobytes()))
     except ShardError as error:
         return str(error)
     return Row.of(table), is_new

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from streamdata.imaging.patches import SequenceLength
+
 StackTensors = Callable[[list[torch.Tensor]], torch.Tensor]
 
 _Array = torch.Tensor | np.ndarray | np.generic
@@ -30,6 +32,8 @@ def stack(values: list[Any], rule: Stacking, stack_tensors: StackTensors = torch
     first = values[0]
     if isinstance(first, _Array):
         return _stack_arrays(values, rule, stack_tensors)
+    if isinstance(first, SequenceLength):
+        return int(first)
     if rule.numbers and isinstance(first, int | float):
         return _stack_numbers(values)
     if isinstance(first, Mapping) and (rule.dicts or _holds_arrays(first)):

@@ -19,6 +19,7 @@ from streamdata.imaging.augment import (
 )
 from streamdata.imaging.crops import CenterCrop, Pad, RandomCrop, RandomResizedCrop, Squash
 from streamdata.imaging.geometry import Interpolation
+from streamdata.imaging.patches import Patches
 from streamdata.imaging.pipelines import TO_BYTE_TENSOR, TO_FLOAT_TENSOR, kind_of, library_of, steps_in_order
 from streamdata.imaging.pipelines import makes_a_tensor as makes_a_tensor
 from streamdata.imaging.timm_augment import TimmRandAugment
@@ -47,6 +48,8 @@ def settings_of(transform: Any) -> Settings:
     _read_tensor_steps(steps, settings)
     while steps.next_kind == "RandomErasing":
         augmentations.append(_erasing(steps.pop()))
+    if isinstance(settings["size"], Patches):
+        _check_patchify(steps.need("Patchify", rule="without Patchify, images would have several sizes"), settings)
     if steps.rest:
         raise _cannot(steps.rest[0], "the kernel has no such step there; one that takes a tensor can go in then=")
     if len(augmentations) == 1:
@@ -64,7 +67,7 @@ def suggest_conversion(transform: Any) -> None:
         converted = ImageTransform.from_torchvision(transform)
     except (ValueError, TypeError, AttributeError):  # The last is for a version that keeps its settings otherwise.
         return
-    if converted in _suggested:
+    if converted in _suggested or isinstance(converted.size, Patches):  # Ours pads them, so it is no drop-in.
         return
     _suggested.add(converted)
     _logger.warning(
@@ -107,6 +110,8 @@ class _Steps:
 
 
 def _read_crop(steps: _Steps) -> Settings:
+    if steps.next_kind in ("ResizeToSequence", "RandomResizedCropToSequence"):
+        return _read_crop_to_patches(steps.pop())
     random_crops = ("RandomResizedCrop", "RandomResizedCropAndInterpolation")
     rule = "the pipeline must start with Resize or RandomResizedCrop"
     first = steps.need(*random_crops, "Resize", "ResizeKeepRatio", rule=rule)
@@ -118,6 +123,26 @@ def _read_crop(steps: _Steps) -> Settings:
     height, width = shape
     size = height if height == width else shape
     return {"size": size, "crop": crop, "interpolation": _interpolation(first)}
+
+
+def _read_crop_to_patches(step: Any) -> Settings:
+    if step.max_ratio or not step.divisible_by_patch or getattr(step, "final_scale_range", None):
+        raise _cannot(step, "the kernel always makes the largest grid of whole patches")
+    crop: Any = CenterCrop()
+    if kind_of(step) == "ResizeToSequence":
+        sides = set(_as_tuple(step.patch_size))
+    else:
+        sides = {step.patch_h, step.patch_w}
+        crop = RandomResizedCrop(step.scale, step.ratio)
+    if len(sides) > 1:
+        raise _cannot(step, "patches must be square")
+    return {"size": Patches(sides.pop(), step.max_seq_len), "crop": crop, "interpolation": _interpolation(step)}
+
+
+def _check_patchify(step: Any, settings: Settings) -> None:
+    is_flat = step.flatten_patches and getattr(step, "channels_last", True)
+    if not is_flat or set(step.patch_size) != {settings["size"].patch_size}:
+        raise _cannot(step, "patches must be flat, with the channels last, and of the size that was resized for")
 
 
 def _resize_and_cut(resize: Any, steps: _Steps) -> tuple[tuple[int, int], Any]:

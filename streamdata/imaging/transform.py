@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,10 @@ from streamdata.errors import warn, whole_number
 from streamdata.formats.images import to_rgb
 from streamdata.imaging import kernel, pipelines, settings
 from streamdata.imaging.augment import Augmentation, RandomErasing
+from streamdata.imaging.buckets import AspectBuckets
 from streamdata.imaging.crops import CenterCrop, Crop, RandomCrop, RandomResizedCrop
 from streamdata.imaging.formats import ELEMENTS, Format, Layout
+from streamdata.imaging.patches import Patches
 from streamdata.imaging.ramp import ResolutionRamp
 from streamdata.imaging.views import View, ViewJob, render_views
 
@@ -29,13 +31,13 @@ class ImageTransform:
     """Crop and resize, flip, augment, normalise. The defaults are CLIP's.
 
     A `Loader` runs it without the GIL, straight into the batch. Called on a PIL image, it returns a tensor
-    of 3×H×W.
+    of 3×H×W, or with `Patches` a dict.
 
         train = ImageTransform(224, crop=RandomResizedCrop(), flip=0.5, augment=[ColorJitter(0.4), Grayscale()])
         loader = Loader(data, 256, image_transform=train)
 
     Args:
-        size: The side of a square, (height, width), or a `ResolutionRamp`.
+        size: The side of a square, (height, width), a `ResolutionRamp`, `Patches` or `AspectBuckets`.
         crop: `CenterCrop`, `RandomResizedCrop`, `RandomCrop`, `Squash` or `Pad`.
         flip: The chance of a horizontal flip.
         augment: One of `ColorJitter`, `Grayscale`, `GaussianBlur`, `Solarize`, `RandAugment` and
@@ -54,7 +56,7 @@ class ImageTransform:
         ValueError: If a setting is out of its range.
     """
 
-    size: int | tuple[int, int] | ResolutionRamp = 224
+    size: int | tuple[int, int] | ResolutionRamp | Patches | AspectBuckets = 224
     _: KW_ONLY
     crop: Crop = CenterCrop()  # noqa: RUF009
     flip: float = 0.0
@@ -104,39 +106,71 @@ class ImageTransform:
         return cls(**settings_of(transform))
 
     def __call__(self, image: Image.Image) -> Any:
-        """Random choices follow torch's generator. A ramp gives its largest size."""
+        """Random choices follow torch's generator. A ramp and patches give their largest size, buckets the nearest."""
         if not isinstance(image, Image.Image):
             raise TypeError(f"An ImageTransform takes a PIL image, not {type(image).__name__}.")
         kernel.warn_if_slow()
-        view = view_of(self, None)
+        if isinstance(self.size, AspectBuckets):
+            view = view_of(self, None, StepChoice(bucket=(image.height, image.width)))
+        else:
+            view = view_of(self, None)
         key = np.zeros(1, np.uint64)
         if _is_random(self):
             key[0] = torch.randint(2**62, ()).item()
         memory = torch.empty((1, view.format.image_bytes), dtype=torch.uint8, device="cpu")
-        render_views([np.asarray(to_rgb(image))], [ViewJob(view, key, memory.numpy())])
-        tensor = view.format.as_images(memory)[0]
+        job = ViewJob(view, key, memory.numpy(), outputs=np.zeros((1, 2), np.int64))
+        render_views([np.asarray(to_rgb(image))], [job])
+        [result] = job.samples()
         if self.then:
-            return self.then(tensor)
-        return tensor
+            return self.then(result)
+        return result
 
 
-def view_of(transform: ImageTransform, epoch: int | None) -> View:
-    """What the kernel runs for a transform in one epoch. Without an epoch, a ramp gives its largest size."""
-    height, width = _shape_in(transform, epoch)
+class StepChoice(NamedTuple):
+    """What a schedule decides for a whole step, the same on every rank."""
+
+    draw: float = 0.0  # A random number in [0, 1).
+    bucket: tuple[int, int] | None = None  # Each transform takes the one of its own buckets that is most like it.
+
+
+def view_of(transform: ImageTransform, epoch: int | None, choice: StepChoice | None = None) -> View:
+    """What the kernel runs for a transform at one step. Where that is not given, the largest that it ever makes."""
+    size = transform.size
+    layout = Layout.CHANNELS_LAST if transform.channels_last else Layout.PLANES
+    length = 1
+    if isinstance(size, Patches):
+        layout = Layout.PATCHES
+        length = max(size.lengths) if choice is None else size.length_for(choice.draw)
+    height, width = _shape_in(transform, epoch, choice)
     format = Format(
         height=int(height),
         width=int(width),
-        layout=Layout.CHANNELS_LAST if transform.channels_last else Layout.PLANES,
+        layout=layout,
         dtype=transform.dtype,
         scale=tuple(1 / (255 * std) for std in transform.std),
         bias=tuple(-mean / std for mean, std in zip(transform.mean, transform.std)),
+        length=length,
     )
-    steps = _augmentations(transform)
-    return View(format, transform.crop, transform.flip, steps, transform.interpolation, transform.reducing_gap)
+    return View(
+        format=format,
+        crop=transform.crop,
+        flip=transform.flip,
+        augment=_augmentations(transform),
+        interpolation=transform.interpolation,
+        reducing_gap=transform.reducing_gap,
+        is_bucket=isinstance(size, AspectBuckets),
+    )
 
 
-def _shape_in(transform: ImageTransform, epoch: int | None) -> tuple[int, int]:
+def _shape_in(transform: ImageTransform, epoch: int | None, choice: StepChoice | None) -> tuple[int, int]:
     size = transform.size
+    if isinstance(size, Patches):
+        return size.patch_size, size.patch_size
+    if isinstance(size, AspectBuckets):
+        if choice is None or choice.bucket is None:
+            return max(size.shapes, key=math.prod)
+        height, width = choice.bucket
+        return size.best_for(math.log(width / height))
     if isinstance(size, ResolutionRamp):
         size = size.max_res if epoch is None else size(epoch)
     if isinstance(size, tuple):
@@ -158,7 +192,9 @@ def _is_random(transform: ImageTransform) -> bool:
 
 
 def _check_size(transform: ImageTransform) -> None:
-    shape = _shape_in(transform, None)
+    shape = _shape_in(transform, None, None)
+    if isinstance(transform.size, AspectBuckets):
+        shape = max(transform.size.shapes, key=max)
     if len(shape) != 2:
         raise ValueError(f"size is one number or (height, width), not {transform.size}.")
     for side in shape:

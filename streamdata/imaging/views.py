@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import ArrayLike
 
 from streamdata.errors import SampleError, detached
 from streamdata.formats.images import Pixels, StoredImage, decode_image, most_pixels_unchecked
-from streamdata.imaging import kernel
+from streamdata.imaging import kernel, patches
 from streamdata.imaging.augment import Augmentation, RandomErasing
+from streamdata.imaging.buckets import bucket_geometry
 from streamdata.imaging.crops import Crop, Pad
-from streamdata.imaging.formats import Format
+from streamdata.imaging.formats import Format, Layout
 from streamdata.imaging.geometry import AUGMENT_STREAM, FLIP_STREAM, Geometry, Interpolation, Sizes
 from streamdata.imaging.operations import ROW_LENGTH, Operations
 from streamdata.order.hashing import Ints, Words, uniform
@@ -28,15 +32,25 @@ class View:
     augment: tuple[Augmentation, ...]
     interpolation: str
     reducing_gap: float | None
+    is_bucket: bool = False
+
+    @property
+    def has_patches(self) -> bool:
+        return self.format.layout == Layout.PATCHES
 
     @property
     def can_normalize_on_device(self) -> bool:
         """Whether `format.normalise` of this view's uint8 levels gives all that the kernel would."""
-        return not any(isinstance(step, RandomErasing) for step in self.augment)
+        return not self.has_patches and not any(isinstance(step, RandomErasing) for step in self.augment)
 
     def geometry(self, sizes: Sizes, keys: Words) -> Geometry:
         outputs = np.full_like(sizes, (self.format.width, self.format.height))
-        geometry = self.crop.geometry(sizes, outputs, keys)
+        if self.has_patches:
+            geometry = patches.patch_geometry(self.crop, sizes, keys, self.format.width, self.format.length)
+        elif self.is_bucket:
+            geometry = bucket_geometry(self.crop, sizes, outputs, keys)
+        else:
+            geometry = self.crop.geometry(sizes, outputs, keys)
         if self.flip:
             geometry.flip[:, 0] = uniform(keys, 1, stream=FLIP_STREAM)[:, 0] < self.flip
         if self.interpolation == "random":
@@ -53,6 +67,13 @@ class View:
             steps.append(augmentation.operations(outputs, draws))
         return np.concatenate(steps, axis=1)
 
+    def as_batch(self, memory: torch.Tensor, outputs: ArrayLike) -> Any:
+        """Rows of bytes as the caller gets them. Only patches need the images' `outputs`, from `ViewJob`."""
+        images = self.format.as_images(memory)
+        if self.has_patches:
+            return patches.patch_batch(images, np.reshape(outputs, (-1, 2)).astype(np.int64), self.format.width)
+        return images
+
     @property
     def fill(self) -> tuple[int, ...]:
         if isinstance(self.crop, Pad):
@@ -68,10 +89,19 @@ class ViewJob:
     keys: Words  # Of the random numbers.
     out: Pixels  # Rows of `view.format.image_bytes` bytes.
     boxes: Ints | None = None  # Filled with the `crop` field, if given.
+    outputs: Sizes | None = None  # Filled with the size that each image has come to, if given.
+
+    def samples(self) -> list[Any]:
+        """Once it is rendered: each image as a transform returns it."""
+        batch = self.view.as_batch(torch.from_numpy(self.out), [] if self.outputs is None else self.outputs)
+        if self.view.has_patches:
+            return patches.patch_samples(batch)
+        return list(batch)
 
     def part(self, rows: slice) -> "ViewJob":
         boxes = None if self.boxes is None else self.boxes[rows]
-        return ViewJob(self.view, self.keys[rows], self.out[rows], boxes)
+        outputs = None if self.outputs is None else self.outputs[rows]
+        return ViewJob(self.view, self.keys[rows], self.out[rows], boxes, outputs)
 
 
 def render_views(
@@ -126,6 +156,8 @@ def _render(images: Sequence[StoredImage | None], jobs: Sequence[ViewJob], exif_
         geometry = view.geometry(sizes, job.keys)
         if job.boxes is not None:
             job.boxes[is_taken] = geometry.source_boxes(sizes)[is_taken]
+        if job.outputs is not None:
+            job.outputs[is_taken] = geometry.size[is_taken]
         rows = geometry.for_kernel(sizes, orientations)
         operations = view.operations(geometry.size, job.keys)
         targets.append(kernel.Target(view.format, rows, operations, job.out, view.fill, view.reducing_gap))

@@ -135,11 +135,10 @@ class Assembler:
     def _collate(self, spec: BatchSpec, part: Part, blocks: dict[int, torch.Tensor]) -> list[Any]:
         if self._job.recipe.has_hooks:
             return [self._collate_whole_samples(spec, part.columns[WHOLE_SAMPLES])]
-        formats = self._job.formats(spec)
         columns = []
         for number, output in enumerate(self._job.outputs):
             if number in blocks:
-                columns.append(formats[number].as_images(blocks[number]))
+                columns.append(self._job.view(number, spec).as_batch(blocks[number], part.columns.get(number, [])))
             else:
                 columns.append(stack(part.columns[number], output.stacking, self._stack_tensors))
         return columns
@@ -185,8 +184,8 @@ class Assembler:
         for number, output in enumerate(job.outputs):
             shape = _EMPTY_SHAPES.get(output.sources[0])  # type: ignore[arg-type]
             if output.image_transform:
-                format = job.view(number, spec).format
-                columns.append(format.as_images(self._memory.take(0, format.image_bytes)))
+                view = job.view(number, spec)
+                columns.append(view.as_batch(self._memory.take(0, view.format.image_bytes), []))
             else:
                 columns.append([] if shape is None else torch.empty(shape, dtype=torch.int64, device="cpu"))
         return [job.outputs.arrange(columns)] if job.recipe.has_hooks else columns

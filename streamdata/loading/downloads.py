@@ -71,6 +71,8 @@ class Downloads:
         turn = 0
         while turn in self._turns:
             self._release_until_near(turn)
+            schedule, step = self._turns[turn]
+            self._wait_for_all([self._start(shard, turn) for shard in schedule.shards_to_plan(step)])
             needs = [self._start(shard, turn) for shard in self._shards_of(turn)]
             with self._changed:
                 self._needs[turn] = [need for need in needs if not need.done() or need.exception()]

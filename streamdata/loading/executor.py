@@ -202,7 +202,7 @@ class Run:
         ahead = executor.settings.batches_ahead
         horizon = choose_horizon(turns.first, ahead) if self._job.blend.uses_cache else None
         if horizon is not None:
-            check_cache(turns.first, horizon + ahead)
+            check_cache(turns.first, horizon + ahead + turns.first.reach)
         self._workshop = borrowed or _Workshop(self._job, executor.settings)  # Forks, before we have threads.
         self._downloads = None if horizon is None else Downloads(turns, horizon, executor.count_download)
         self._threads = ThreadPool(max(1, self._workshop.batches_ahead), "streamdata-batch")

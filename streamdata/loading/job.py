@@ -18,10 +18,11 @@ from streamdata.fields.outputs import COMPUTED_SOURCES, Outputs
 from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.images import Pixels
 from streamdata.formats.sources import Source
+from streamdata.imaging.buckets import AspectBuckets
 from streamdata.imaging.kernel import Format
 from streamdata.imaging.transform import view_of
 from streamdata.imaging.views import View, ViewJob, render_views
-from streamdata.loading.schedule import BatchSpec
+from streamdata.loading.schedule import BatchSpec, Bucketing
 from streamdata.loading.stats import Usage
 from streamdata.order.hashing import Purpose, hash_words
 from streamdata.storage import traffic
@@ -48,6 +49,21 @@ class Recipe:
         return self.sample_transform is not None or self.collate_fn is not None
 
     @property
+    def bucketing(self) -> Bucketing | None:
+        """The first output that has `AspectBuckets` decides how samples are sorted."""
+        for output in self.outputs:
+            size = output.image_transform and output.image_transform.size
+            if not isinstance(size, AspectBuckets):
+                continue
+            if len(output.sources) > 1:
+                raise ValueError(
+                    f"AspectBuckets sorts samples by one image each, and the field {output.name!r} is a OneOf.\n"
+                    "Put a field with one source and AspectBuckets before it."
+                )
+            return Bucketing(size, output.sources[0], bool(self.exif_orientation))
+        return None
+
+    @property
     def users_code(self) -> dict[str, Callable[[Any], Any]]:
         """By what to call it in a message."""
         code = {f"The {output.name} transform": output.python_transform for output in self.outputs}
@@ -60,7 +76,7 @@ class Part:
     """Some samples' values. A bad sample's are None."""
 
     keys: list[str]
-    columns: dict[int, list[Any]] = field(default_factory=dict)  # By output, unless it is in `Memory`.
+    columns: dict[int, list[Any]] = field(default_factory=dict)  # By output. For patches in `Memory`, sizes.
     failures: dict[int, SampleError] = field(default_factory=dict)  # By row.
     chance_failures: set[int] = field(default_factory=set)  # Rows that might be good at another position.
     sources_seen: set[Source] = field(default_factory=set)  # Of those that a `OneOf` names.
@@ -187,7 +203,9 @@ class Job:
     def _final_view(self, number: int, spec: BatchSpec | None) -> View:
         transform = self.outputs[number].image_transform
         assert transform
-        return view_of(transform, None if spec is None else spec.epoch)
+        if spec is None:
+            return view_of(transform, None)
+        return view_of(transform, spec.epoch, spec.choice)
 
     def _is_normalized_on_device(self, number: int, view: View) -> bool:
         return self.recipe.normalizes_on_device and number in self.direct_outputs and view.can_normalize_on_device
@@ -247,13 +265,17 @@ class Job:
         view = self.view(number, spec)
         out = memory[number] if number in memory else np.empty((len(spec), view.format.image_bytes), np.uint8)
         boxes = np.zeros((len(spec), 7), np.int64) if number == self.outputs.crop_view else None
-        return ViewJob(view, self.outputs[number].keys(spec.seed, spec.epoch, spec.positions), out, boxes)
+        keys = self.outputs[number].keys(spec.seed, spec.epoch, spec.positions)
+        sizes = np.zeros((len(spec), 2), np.int64) if view.has_patches else None
+        return ViewJob(view, keys, out, boxes, sizes)
 
     def _take_result(self, number: int, job: ViewJob, part: Part, memory: Memory) -> None:
-        if number in memory:
+        if number not in memory:
+            part.columns[number] = job.samples()
+        elif job.outputs is None:
             del part.columns[number]
         else:
-            part.columns[number] = list(job.view.format.as_images(torch.from_numpy(job.out)))
+            part.columns[number] = job.outputs.tolist()
         if job.boxes is not None:
             for other, output in enumerate(self.outputs):
                 if output.sources == ("crop",):

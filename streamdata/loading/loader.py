@@ -24,7 +24,7 @@ from streamdata.loading.executor import Executor, ExecutorSettings
 from streamdata.loading.job import Job, Recipe
 from streamdata.loading.ordering import resolve_order, resume_order
 from streamdata.loading.progress import Point, Progress
-from streamdata.loading.resuming import fit_state
+from streamdata.loading.resuming import check_sorting, fit_state
 from streamdata.loading.schedule import Delivery, Pass, Schedule
 from streamdata.loading.state import Bookmark, State
 from streamdata.loading.stats import Stats
@@ -124,6 +124,7 @@ class Loader:
             exif_orientation=exif_orientation,
             normalizes_on_device=device is not None,
         )
+        self._bucketing = recipe.bucketing
         for output in recipe.outputs:
             suggest_conversion(output.transform)
         settings = ExecutorSettings(
@@ -226,6 +227,7 @@ class Loader:
         self._follow_process_group()
         blend = blend_of(self._dataset)
         fitted, restored = fit_state(State.from_dict(state), blend, self._order, allow_new_mix=allow_new_mix)
+        check_sorting(fitted.point, self._bucketing)
         is_mid_epoch = 0 < fitted.point.samples_delivered < len(restored)
         self._shuffle = resume_order(fitted.shuffle, self._order, self._world_size, is_mid_epoch=is_mid_epoch)
         if restored is not blend:
@@ -272,6 +274,7 @@ class Loader:
             "skip_shards": [shard.file.name for shard in blend_of(self._dataset).shards if shard.is_skipped],
             **asdict(steps),
             **asdict(self._shuffle),
+            "buckets": repr(self._bucketing),
             **self._progress.next_start(len(self._dataset))._asdict(),
         }
         collectives.verify(settings, self._rank, self._world_size, group)
@@ -293,8 +296,9 @@ class Loader:
     def _begin_pass(self) -> Schedule:
         self._follow_process_group()
         length = len(self._dataset)
-        epoch, start = self._progress.begin_pass(length)
-        schedule = Pass(self._shuffle, epoch, self._steps(start), self._rank).schedule(blend_of(self._dataset))
+        epoch, start, sorting = self._progress.begin_pass(length)
+        settings = Pass(self._shuffle, epoch, self._steps(start), self._rank, self._bucketing, sorting)
+        schedule = settings.schedule(blend_of(self._dataset))
         self._delivery = Delivery(schedule)
         if not len(schedule):
             self._delivery.is_full = not start
@@ -343,8 +347,7 @@ class Loader:
         delivery.is_full = is_last and not schedule.steps.start
         if delivery is self._delivery:  # An older pass that is still alive no longer counts.
             self._is_delivering = True
-            point = Point(schedule.settings.epoch, schedule.delivered_after(step))
-            self._progress.advance(point, schedule.steps.length, is_stream=is_stream)
+            self._progress.advance(schedule.point_after(step), schedule.steps.length, is_stream=is_stream)
 
     def _warn_of_unseen_sources(self, seen: set[Source], *, is_after_full_pass: bool) -> None:
         """`OneOf` passes over what a sample lacks, so a mistyped source would go unnoticed."""

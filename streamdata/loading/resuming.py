@@ -10,9 +10,11 @@ from streamdata.datasets.source import Source
 from streamdata.errors import StateError
 from streamdata.loading.ordering import lanes_and_window
 from streamdata.loading.progress import Point
+from streamdata.loading.schedule import Bucketing
 from streamdata.loading.state import Bookmark, State
 from streamdata.order.mixing import draws_before
 from streamdata.order.settings import Order
+from streamdata.order.sorted_steps import Chunks
 
 _log = logging.getLogger("streamdata")
 
@@ -29,15 +31,39 @@ def fit_state(saved: State, blend: Blend, order: Order | None, *, allow_new_mix:
 
     problem = f"The state (there) was saved from other data than this loader has (here): {'; '.join(found)}."
     remedy = f"Open the same data, and {remedy_for(blend.sources, restored.sources)}."
-    sources, bookmarks, unmatched = _match_sources(saved, blend)
+    _, bookmarks, _ = _match_sources(saved, blend)
     if not any(bookmarks):
         raise StateError(problem, remedy)
     if not allow_new_mix:
         raise StateError(problem, f"{remedy} To change the mix, pass allow_new_mix=True.")
     if saved.shuffle.kind in ("sequential", "partition"):
         raise StateError(problem, f"allow_new_mix needs random or quasi_random order, not {saved.shuffle.kind}.")
+    saved = _past_begun_chunk(saved)
+    sources, bookmarks, unmatched = _match_sources(saved, blend)
     restored = _with_sources(blend, sources)
     return _with_new_mix(saved, restored, bookmarks, unmatched, order), restored
+
+
+def check_sorting(point: Point, bucketing: Bucketing | None) -> None:
+    """Within an epoch of buckets, only the same sorting can tell which samples are left."""
+    if point.sorting is None or (bucketing and bucketing.name == point.sorting.by):
+        return
+    here = f"sorts by {bucketing.name}" if bucketing else "has no AspectBuckets"
+    raise StateError(
+        f"The state is from within an epoch that AspectBuckets sorted by {point.sorting.by}, and this loader {here}.",
+        f"Finish the epoch with those settings, or leave the state out and call set_epoch({point.epoch + 1}).",
+    )
+
+
+def _past_begun_chunk(saved: State) -> State:
+    """A new mix knows only how many samples each source has given, so what buckets have left over is skipped."""
+    epoch, delivered, sorting = saved.point
+    if sorting is None:
+        return saved
+    frontier = Chunks(sorting.stretches, saved.length).frontier(delivered)
+    if frontier > delivered:
+        _log.warning("With the new mix, %d samples that were sorted into buckets are skipped.", frontier - delivered)
+    return replace(saved, point=Point(epoch, frontier))
 
 
 def _with_sources(blend: Blend, sources: list[Source]) -> Blend:
@@ -81,7 +107,7 @@ def _with_new_mix(
     saved: State, blend: Blend, matched: list[Bookmark | None], retired: list[Bookmark], order: Order | None
 ) -> State:
     """The run keeps its epoch and its position. Each source's offset makes its next draw the one that was due."""
-    epoch, delivered = saved.point
+    epoch, delivered, _ = saved.point
     if delivered == saved.length or delivered > len(blend):
         delivered = len(blend)
 

@@ -6,12 +6,17 @@ from typing import Any
 import numpy as np
 
 from streamdata.datasets.blend import Blend
+from streamdata.formats.sources import Source, name_of
+from streamdata.imaging.buckets import AspectBuckets
+from streamdata.imaging.transform import StepChoice
+from streamdata.loading.progress import Point, Sorting
 from streamdata.order.cycles import Layout
-from streamdata.order.hashing import Ints
+from streamdata.order.hashing import Ints, Purpose, hash_words
 from streamdata.order.plan import Plan
 from streamdata.order.settings import Shuffle
 from streamdata.order.stand_ins import Candidates, candidates_for
 from streamdata.order.steps import Steps
+from streamdata.shards.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -23,12 +28,27 @@ class BatchSpec:
     positions: Ints
     samples: Ints
     by_range: bool  # Whether remote samples are fetched by themselves, and not with their shards.
+    choice: StepChoice = StepChoice()  # noqa: RUF009
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def rows(self, rows: Any) -> "BatchSpec":
         return replace(self, positions=self.positions[rows], samples=self.samples[rows])
+
+
+@dataclass(frozen=True)
+class Bucketing:
+    """Which images a pass is sorted by, and the shapes that they can get."""
+
+    buckets: AspectBuckets
+    source: Source
+    exif_orientation: bool
+
+    @property
+    def name(self) -> str:
+        """Of all that the order depends on, for a state. The shapes are no part of that."""
+        return f"{name_of(self.source)!r} with exif_orientation={self.exif_orientation}"
 
 
 @dataclass(frozen=True)
@@ -39,16 +59,25 @@ class Pass:
     epoch: int
     steps: Steps
     rank: int
+    bucketing: Bucketing | None = None
+    sorting: Sorting | None = None  # Of the steps before `steps.start`.
 
     def schedule(self, blend: Blend) -> "Schedule":
+        if self.bucketing:
+            from streamdata.loading.bucket_schedule import BucketSchedule  # It is a subclass of what is below.
+
+            return BucketSchedule(blend, self)
         return Schedule(blend, self)
 
     def after(self, epochs: int) -> "Pass":
-        return replace(self, epoch=self.epoch + epochs, steps=replace(self.steps, start=0))
+        return replace(self, epoch=self.epoch + epochs, steps=replace(self.steps, start=0), sorting=None)
 
 
 class Schedule:
-    """One rank's steps, from where a pass starts to the end of its epoch. It reads no bytes."""
+    """One rank's steps, from where a pass starts to the end of its epoch. It loads no sample."""
+
+    reach = 0  # By how many steps it may move a sample from where the plan has it.
+    sorting: Sorting | None = None
 
     def __init__(self, blend: Blend, settings: Pass) -> None:
         self.blend = blend
@@ -72,18 +101,30 @@ class Schedule:
     def spec(self, step: int) -> BatchSpec:
         positions = self.positions(step)
         samples = self.plan.samples(positions)
-        return BatchSpec(self.settings.shuffle.seed, self.settings.epoch, positions, samples, self.by_range)
+        seed = self.settings.shuffle.seed
+        return BatchSpec(seed, self.settings.epoch, positions, samples, self.by_range, StepChoice(self._draw(step)))
 
-    def delivered_after(self, step: int) -> int:
+    def shards_to_plan(self, step: int) -> list[Shard]:
+        """Those that `spec` would fetch one by one, unless they are here already."""
+        return []
+
+    def point_after(self, step: int) -> Point:
         """For the state: how many positions of the epoch are done with, over all ranks."""
         if step + 1 == len(self):
-            return self.steps.length
-        return self.steps.positions(step).stop
+            return Point(self.settings.epoch, self.steps.length)
+        return Point(self.settings.epoch, self.steps.positions(step).stop, self.sorting)
 
     def stand_ins(self, step: int, positions: Ints) -> list[Candidates]:
         """They depend only on the position and the global batch, so not on the layout of ranks."""
         taken = set(self.plan.samples(self.global_positions(step)).tolist())
         return candidates_for(self.plan, positions, taken, self.blend.is_skipped)
+
+    def _draw(self, step: int) -> float:
+        """The tail has the draw of the step before it, since a short tail borrows from that."""
+        steps = self.steps
+        last_full_step = max(steps.length // steps.global_batch - 1, 0)
+        number = min(steps.positions(step).start // steps.global_batch, last_full_step)
+        return (hash_words(Purpose.STEP, self.settings.shuffle.seed, self.settings.epoch, number) >> 11) * 2.0**-53
 
 
 class StepSequence:

@@ -30,6 +30,8 @@ class Purpose(IntEnum):
     CHOICE = 9
     SAMPLE = 10
     COLLATE = 11
+    SORTED_STEPS = 12
+    STEP = 13
 
 
 def hash_words(*words: Any) -> Any:

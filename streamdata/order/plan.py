@@ -45,11 +45,15 @@ class Plan:
         """What some ranks load at a step. The step is sorted by lane, so ranks keep to their lanes."""
         span = steps.positions(step)
         share = steps.share(step, ranks)
+        if max(self.shuffle.lanes) == 1:
+            return np.arange(span.start + share.start, span.start + share.stop)
+        return self.by_lane(np.arange(span.start, span.stop), share)
+
+    def by_lane(self, positions: Ints, wanted: slice | Ints = slice(None)) -> Ints:
+        """A step's positions in the order of their lanes, or the `wanted` ones of those."""
         most_lanes = max(self.shuffle.lanes)
         if most_lanes == 1:
-            return np.arange(span.start + share.start, span.start + share.stop)
-
-        positions = np.arange(span.start, span.stop)
+            return positions[wanted]
         sort_keys = np.empty(len(positions), np.min_scalar_type(most_lanes))
         for source, where, draws in interleave(positions, self.quotas):
             lanes = self.shuffle.lanes[source]
@@ -57,7 +61,7 @@ class Plan:
             depth, lane = np.divmod(numbers, lanes)
             # A source with few lanes spreads each over several keys, to reach all ranks.
             sort_keys[where] = lane * most_lanes // lanes + depth % (most_lanes // lanes)
-        return positions[np.argsort(sort_keys, kind="stable")[share]]
+        return positions[np.argsort(sort_keys, kind="stable")[wanted]]
 
     def samples(self, positions: Ints) -> Ints:
         samples = np.empty_like(positions)

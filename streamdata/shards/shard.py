@@ -92,6 +92,10 @@ class Shard(ABC):
         """The blocks within it that are cheap to read together. None if it is one block."""
         return None
 
+    def stored_section(self, name: str) -> memoryview | None:
+        """A section of its table in the index that is stored beside the data."""
+        return None
+
     def confirm_unchanged(self) -> None:  # noqa: B027
         """Called after each read, for a file whose bytes cannot show that it was replaced."""
 

@@ -127,6 +127,11 @@ class TarShard(Shard):
             shard.count = self._counts.under(shard.rule)
         return shard
 
+    def stored_section(self, name: str) -> memoryview | None:
+        if not self.stored:
+            return None
+        return self.known_table().section(name)
+
     def known_table(self) -> Table:
         """The table, without a look at the shard itself if an index is stored."""
         if self.stored:
