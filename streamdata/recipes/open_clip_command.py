@@ -20,13 +20,13 @@ from streamdata.errors import ConfigError, DataError
 from streamdata.fields.field import Field, OneOf
 from streamdata.imaging.transform import ImageTransform
 from streamdata.loading.loader import Loader
+from streamdata.recipes.open_clip_naflex import Naflex, naflex_of, with_patches
 from streamdata.storage.urls import split_locations
 
 _USUAL_IMAGE_KEY = "jpg;png;jpeg;webp"
 _MAX_BAD_FRACTION = 0.5  # open_clip passes over any number, such as samples with an empty caption.
 _NEGLIGIBLE = 1e-18  # Below the step of a random float. `OneOf` would draw evenly among weights of 0.
 _REFUSED_FLAGS = {
-    "use_naflex": "it changes the batch size from step to step",
     "length_bucketing": "it orders the samples by their captions' lengths",
 }
 
@@ -55,13 +55,15 @@ def _get_data(
     ours: dict[str, Any] = {}
     left_to_them = copy.copy(args)
     if _is_shards(args.train_data, args):
-        loader = _loader(_training_set(args), args, transforms[0], options, is_training=True)
-        ours["train"] = _TrainingData(loader, args)
+        naflex = naflex_of(args, transforms[0], options, is_training=True)
+        loader = _loader(_training_set(args), args, transforms[0], naflex, options, is_training=True)
+        ours["train"] = _TrainingData(loader, args, naflex)
         ours["train"].set_epoch(options.get("epoch", 0))
         left_to_them.train_data = None
     if _is_shards(args.val_data, args):
-        loader = _loader(_open(args.val_data, args), args, transforms[1], options, is_training=False)
-        ours["val"] = _Data(loader, args)
+        naflex = naflex_of(args, transforms[1], options, is_training=False)
+        loader = _loader(_open(args.val_data, args), args, transforms[1], naflex, options, is_training=False)
+        ours["val"] = _Data(loader, args, naflex)
         left_to_them.val_data = None
     return {**their_get_data(left_to_them, transforms, **options), **ours}
 
@@ -99,20 +101,25 @@ def _training_set(args: Namespace) -> Dataset:
     return mix([_open(source, args) for source in sources], repeats=factors)
 
 
-def _loader(data: Dataset, args: Namespace, transform: Any, options: dict[str, Any], *, is_training: bool) -> Loader:
+def _loader(
+    data: Dataset, args: Namespace, transform: Any, naflex: Naflex | None, options: dict[str, Any], *, is_training: bool
+) -> Loader:
     tokenizer = options["tokenizer"]
     traits = options.get("model_traits")
     is_variable = bool(getattr(args, "variable_text", False) or getattr(traits, "variable_text", False))
     has_mask = bool(getattr(args, "text_attention_mask", False)) and not is_variable
+    collate = _padding_collator(tokenizer, args) if is_variable else None
+    if naflex and collate:
+        collate = with_patches(collate)
     fields = {
-        "image": Field(_image_source(args), _in_the_kernel(transform)),
+        "image": Field(_image_source(args), naflex.transform if naflex else _in_the_kernel(transform)),
         "text": Field(_caption_source(args), partial(_tokenize, tokenizer, is_variable, has_mask)),
     }
     return Loader(
         data,
-        args.batch_size,
+        naflex.batch_size if naflex else args.batch_size,
         fields=fields,
-        collate_fn=_padding_collator(tokenizer, args) if is_variable else None,
+        collate_fn=collate,
         shuffle=is_training,
         seed=args.seed,
         rank=args.rank if is_training else 0,  # Only rank 0 reads the validation set, and so needs all of it.
@@ -193,11 +200,13 @@ def _padding_collator(tokenizer: Any, args: Namespace) -> Callable[[list[Any]], 
 class _Data:
     """One entry of open_clip's `data`, and its own `dataloader`: a full pass of a loader."""
 
-    def __init__(self, loader: Loader, args: Namespace) -> None:
+    def __init__(self, loader: Loader, args: Namespace, naflex: Naflex | None) -> None:
         self.dataloader = self
         self.num_batches = len(loader)
         self.num_samples = len(loader.dataset)
+        self.naflex_mean_batch_size = loader.batch_size if naflex else None  # For --naflex-loss-scale.
         self._loader = loader
+        self._naflex = naflex
         self._most_pixels = getattr(args, "max_image_pixels", 0)
         self._takes_dicts = hasattr(sys.modules["open_clip_train.train"], "TrainState")  # From open_clip 4 on.
 
@@ -209,6 +218,8 @@ class _Data:
             for batch in self._batches():
                 if isinstance(batch["text"], dict):
                     batch = {"image": batch["image"], **batch["text"]}
+                if self._naflex:
+                    batch["image"] = self._naflex.for_the_model(batch["image"])
                 yield batch if self._takes_dicts else (batch["image"], batch["text"])
 
     def _batches(self) -> Iterator[Any]:
@@ -218,9 +229,9 @@ class _Data:
 class _TrainingData(_Data):
     """open_clip's epochs are stretches of one stream, which goes through the loader's own epochs."""
 
-    def __init__(self, loader: Loader, args: Namespace) -> None:
-        super().__init__(loader, args)
-        self._global_batch = args.batch_size * args.world_size
+    def __init__(self, loader: Loader, args: Namespace, naflex: Naflex | None) -> None:
+        super().__init__(loader, args, naflex)
+        self._global_batch = loader.batch_size * args.world_size
         if not len(loader):
             raise ConfigError(
                 f"--train-data has {len(loader.dataset):,} samples, which do not fill one global batch.",
@@ -228,6 +239,8 @@ class _TrainingData(_Data):
             )
         if args.train_num_samples:
             self.num_batches = math.ceil(args.train_num_samples / self._global_batch)
+        if naflex:
+            self.num_batches = naflex.steps_in_an_epoch(self._global_batch) or self.num_batches
         self.num_samples = self.num_batches * self._global_batch
         self._first_step = 0
         self._stream: Iterator[Any] = iter(())
