@@ -1,0 +1,99 @@
+"""Pinning, side streams, normalising on the device, and collectives over NCCL. All but the first need a GPU."""
+
+import pytest
+import torch
+
+from streamdata import (
+    AspectBuckets,
+    ColorJitter,
+    ImageTransform,
+    Loader,
+    Patches,
+    RandomErasing,
+    RandomResizedCrop,
+    open_dataset,
+)
+from streamdata.fields.collate import map_tensors
+from tests.support.ranks import torchrun
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+TRANSFORMS = {
+    "plain": ImageTransform(16),
+    "bfloat16": ImageTransform((16, 24), crop=RandomResizedCrop(), dtype=torch.bfloat16, channels_last=True),
+    "float16": ImageTransform(16, augment=ColorJitter(0.4), dtype=torch.float16),
+    "uint8": ImageTransform(16, dtype=torch.uint8),
+    "erasing": ImageTransform(16, augment=RandomErasing(value="random")),
+    "patches": ImageTransform(Patches(4, (6, 12))),
+    "buckets": ImageTransform(AspectBuckets(16 * 16, step=4, min_side=8, max_side=32)),
+    "then": ImageTransform(16, then=torch.neg),
+}
+LONG_WAIT = 50_000_000  # In cycles of the GPU: tens of milliseconds.
+
+
+def loader_of(shards, transform=TRANSFORMS["plain"], **options):
+    options = {"num_workers": 2, **options}
+    return Loader(open_dataset(shards), 8, image_transform=transform, fields=("image", "label"), **options)
+
+
+def tensors_in(batch):
+    found = []
+    map_tensors(found.append, batch)
+    return found
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_batch_on_a_device_is_the_kernels_own(shards, name, device):
+    transform = TRANSFORMS[name]
+    for ours, expected in zip(loader_of(shards, transform, device=device), loader_of(shards, transform), strict=True):
+        for tensor, other in zip(tensors_in(ours), tensors_in(expected), strict=True):
+            assert (tensor.device.type, tensor.stride()) == (device, other.stride())
+            torch.testing.assert_close(tensor.cpu(), other)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["plain", "patches", "then"])
+@pytest.mark.parametrize(
+    "options", [{"num_workers": 0}, {"worker_type": "thread"}, {"worker_type": "process"}], ids=str
+)
+def test_every_tensor_is_pinned(shards, name, options):
+    for batch in loader_of(shards, TRANSFORMS[name], pin_memory=True, **options):
+        assert all(tensor.is_pinned() for tensor in tensors_in(batch))
+
+
+@needs_gpu
+def test_pinned_memory_is_not_used_again_while_a_copy_from_it_is_pending(shards):
+    expected = [images for images, _ in loader_of(shards)]
+    copies = []
+    for images, _ in loader_of(shards, pin_memory=True, batches_ahead=1):
+        torch.cuda._sleep(LONG_WAIT)
+        copies.append(images.cuda(non_blocking=True))
+    torch.testing.assert_close([copy.cpu() for copy in copies], expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("has_own_stream", [False, True])
+def test_a_batch_is_ready_for_a_slow_model_and_stays_until_it_has_been_read(shards, has_own_stream):
+    expected = [images for images, _ in loader_of(shards)]
+    copies = []
+    with torch.cuda.stream(torch.cuda.Stream() if has_own_stream else None):
+        for images, _ in loader_of(shards, device="cuda"):
+            torch.cuda._sleep(LONG_WAIT)  # The batch is dropped, and later ones are sent, before this copy runs.
+            copies.append(images.clone())
+    torch.cuda.synchronize()
+    torch.testing.assert_close([copy.cpu() for copy in copies], expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_batches_go_to_the_gpu_that_is_named(shards):
+    for batch in loader_of(shards, device="cuda:1"):
+        assert {tensor.device for tensor in tensors_in(batch)} == {torch.device("cuda:1")}
+    assert torch.cuda.current_device() == 0
+
+
+@needs_gpu
+@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="needs NCCL")
+def test_gather_and_verify_ranks_work_over_nccl(shards, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    torchrun(min(2, torch.cuda.device_count()), "-m", "tests.programs.nccl", shards)
