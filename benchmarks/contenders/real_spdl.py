@@ -48,6 +48,7 @@ def epochs(job: Job) -> Iterator[Any]:
         pixels = spdl.io.convert_frames(spdl.io.decode_packets(packets, filter_desc=filters))
         return prepare(spdl.io.to_torch(pixels).permute(2, 0, 1), caption)
 
+    load(next(_samples(job)))  # It sets up FFmpeg on first use, which can abort if two threads do so at once.
     builder = PipelineBuilder().add_source(_samples(job)).pipe(load, concurrency=job.workers)
     builder = builder.aggregate(job.batch_size).pipe(default_collate).add_sink(3)
     pipeline = builder.build(num_threads=job.workers + 1, max_failures=0)

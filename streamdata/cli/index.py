@@ -92,18 +92,21 @@ def _index_folder(
     if faults or not shards or not targets:  # An index without a damaged shard would hide it from some readers.
         return
     if team.has_group:
-        _bring_tables_to_first_rank(team, shards)
+        _bring_tables_to_first_rank(team, shards, rows)
     if team.rank == 0:
         for target in targets:
             _store(Path(target), found, rows)
             totals.stored.append(target)
 
 
-def _bring_tables_to_first_rank(team: Team, shards: list[Shard]) -> None:
+def _bring_tables_to_first_rank(team: Team, shards: list[Shard], rows: dict[Shard, Row]) -> None:
     """Those that are not in its cache, one at a time, since together they may be gigabytes."""
     lacking = []
     if team.rank == 0:
-        lacking = [number for number, shard in enumerate(shards) if current_table(shard.file) is None]
+        for number, shard in enumerate(shards):
+            table = current_table(shard.file)
+            if table is None or Row.of(table) != rows[shard]:  # One of the two may have image sizes.
+                lacking.append(number)
     for number in team.exchange(lacking)[0]:
         shard = shards[number]
         owner = number % team.size
