@@ -32,7 +32,7 @@ def prepare(scratch: Path, images: list[bytes], workers: int) -> dict[str, Conte
         "DALI": Contender("dali", shards, "dali"),
         "TurboLoader, antialiased": Contender("turbo", replace(one_tar, options={"antialias": True}), "turboloader"),
         "TurboLoader": Contender("turbo", replace(one_tar, options={"antialias": False}), "turboloader"),
-        OURS: Contender("ours", shards),
+        OURS: Contender("ours", replace(shards, options={"persistent_workers": True})),  # As the peers have them.
         LIMIT: Contender("limit", shards),
     }
     beton = Job(str(scratch / "photos.beton"), workers, options={"channels_last": True})

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.contenders import Job
+from benchmarks.contenders.recipes import WITH_TOKENIZER
 from benchmarks.race import Contender, Result, race
 from streamdata import open_dataset
 
 SAMPLES = 8_000
 PEER_BATCH = 64  # Slow loaders would otherwise give only a batch or two in their turn.
+SLOW_BATCH = 32  # Likewise for slow files.
 OURS = "streamdata"
 
 # What each is called, and the share of our bare rate that it should reach.
@@ -24,22 +26,28 @@ RECIPES = {
 }
 
 
-def ours(source: str, workers: int, recipe: str = "bare", **options: object) -> Contender:
+def ours(source: str, workers: int, recipe: str = "bare", batch_size: int = 128, **options: object) -> Contender:
     open_dataset(source)  # Indexing happens once, and has a benchmark of its own.
-    return Contender("ours_recipe", Job(source, workers, options={"recipe": recipe, **options}))
+    return Contender("ours_recipe", Job(source, workers, batch_size=batch_size, options={"recipe": recipe, **options}))
 
 
 def quick_race(contenders: dict[str, Contender], rounds: int) -> dict[str, Result]:
     return race(contenders, rounds, slice_seconds=1.0, start_together=True)
 
 
-def against_our_bare_rate(shards: str, args: argparse.Namespace) -> None:
-    results = quick_race({recipe: ours(shards, args.workers, recipe) for recipe in RECIPES}, args.rounds)
+def against_our_bare_rate(shards: str, short_captions: str, args: argparse.Namespace) -> None:
+    """The tokenizer's own time grows with the caption, and no loader can spare it. So there are two lengths."""
+    contenders = {recipe: ours(shards, args.workers, recipe) for recipe in RECIPES}
+    for recipe in WITH_TOKENIZER:
+        contenders[f"{recipe}, short"] = ours(short_captions, args.workers, recipe)
+    results = quick_race(contenders, args.rounds)
+    shares = {name: f"{result.over(results['bare']):.2f}" for name, result in results.items()}
     rows = []
     for recipe, (title, target) in RECIPES.items():
-        share = results[recipe].over(results["bare"])
-        rows.append([title, results[recipe], f"{share:.2f}", f"≥ {target}" if target else ""])
-    workloads.print_table(["recipe", "images a second", "share of the bare rate", "target"], rows)
+        goal = f"≥ {target}" if target else ""
+        rows.append([title, results[recipe], shares[recipe], shares.get(f"{recipe}, short", ""), goal])
+    header = ["recipe", "images a second", "share of the bare rate", "with captions of two words", "target"]
+    workloads.print_table(header, rows)
 
 
 def against_peers(shards: str, args: argparse.Namespace) -> None:
@@ -79,11 +87,11 @@ def on_other_files(images: list[bytes], shards: str, args: argparse.Namespace) -
         "bare": ours(shards, workers),
         "upright": ours(shards, workers, exif_orientation=True),
         "turned": ours(turned, workers, exif_orientation=True),
-        "large": ours(large, workers),
-        "reduced": ours(large, workers, reducing_gap=2),
-        "webp": ours(webp, workers),
+        "large": ours(large, workers, batch_size=SLOW_BATCH),
+        "reduced": ours(large, workers, batch_size=SLOW_BATCH, reducing_gap=2),
+        "webp": ours(webp, workers, batch_size=SLOW_BATCH),
         "webp limit": Contender("limit_pillow", Job(webp, workers)),
-        "png": ours(png, workers),
+        "png": ours(png, workers, batch_size=SLOW_BATCH),
         "png limit": Contender("limit_pillow", Job(png, workers)),
     }
     results = quick_race(contenders, args.rounds)
@@ -108,7 +116,7 @@ def main() -> None:
         images = workloads.photos(args.photos, "web")
         shards = workloads.write_shards(args.scratch / "shards", images, SAMPLES, captions=captions(args.photos))
         if args.only in (None, "shares"):
-            against_our_bare_rate(shards, args)
+            against_our_bare_rate(shards, workloads.write_shards(args.scratch / "short", images, SAMPLES), args)
         if args.only in (None, "peers"):
             against_peers(shards, args)
         if args.only in (None, "files"):

@@ -30,6 +30,7 @@ def make_loader(job: Job) -> Loader:
         fields=("image", "label") if job.source.endswith(".beton") else ("image", "text", "key"),
         shuffle=job.shuffle,
         num_workers=job.workers,
+        persistent_workers=options.get("persistent_workers", False),
     )
 
 

@@ -7,6 +7,7 @@ So a few strips of `order/sorted_steps.py`, the same on every rank, *vote* for a
 import threading
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,10 @@ class BucketSchedule(Schedule):
         self._sorted: dict[tuple[range, range], SortedChunk] = {}
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as within a copy of a loader, sorts again."""
+        return BucketSchedule, (self.blend, self.settings)
+
     def positions(self, step: int) -> Ints:
         places = self._own_places(step)
         in_tail = places >= self._chunks.tail_start
@@ -62,8 +67,8 @@ class BucketSchedule(Schedule):
 
     def stand_ins(self, step: int, positions: Ints) -> list[Candidates]:
         """They avoid the samples of the global batch that every layout of ranks knows: the strip's and the voters'."""
-        place_of = dict(zip(self.positions(step).tolist(), self._own_places(step).tolist()))
         own_places = self._own_places(step)
+        place_of = dict(zip(self.positions(step).tolist(), own_places.tolist()))
         sorted_places = own_places[own_places < self._chunks.tail_start]
         candidates = []
         for position in positions.tolist():

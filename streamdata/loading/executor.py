@@ -276,7 +276,7 @@ class Run:
 
     def _timeout_error(self) -> BatchTimeoutError:
         schedule, step = self._turns[self._turn]
-        samples = schedule.spec(step).samples
+        samples = schedule.samples_in_plan(step)
         busy_with = self._workshop.crew.busy_with()
         in_this_batch = [sample for sample in busy_with if sample in samples]
         problem = f"No batch came within timeout={self._timeout:g} s."

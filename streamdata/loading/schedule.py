@@ -94,6 +94,10 @@ class Schedule:
         rank = self.settings.rank
         return self.plan.positions(self.steps, step, range(rank, rank + 1))
 
+    def samples_in_plan(self, step: int) -> Ints:
+        """This rank's, before any subclass moves them by up to its `reach`. It never waits for storage."""
+        return self.plan.samples(Schedule.positions(self, step))
+
     def global_positions(self, step: int) -> Ints:
         span = self.steps.positions(step)
         return np.arange(span.start, span.stop)

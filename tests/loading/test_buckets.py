@@ -1,6 +1,7 @@
 """The guarantees, with `AspectBuckets`."""
 
 import json
+import pickle
 from collections import Counter
 from itertools import islice, pairwise
 
@@ -193,6 +194,12 @@ def test_a_mix_keeps_its_shares_and_a_new_mix_repeats_nothing(folder, tmp_path):
     changed.load_state_dict(loader.state_dict(), allow_new_mix=True)
     after = labels_in(steps_of([changed]))
     assert len(set(before + after)) == len(before + after) > 130
+
+
+def test_a_loader_can_be_pickled_within_an_epoch(folder):
+    [loader] = ranks_of(open_dataset(folder), 40, 1)
+    steps_of([loader], 2)
+    assert pickle.loads(pickle.dumps(loader)).state_dict() == loader.state_dict()
 
 
 def test_a_stream_with_persistent_workers_goes_on_across_epochs(folder):
