@@ -1,0 +1,174 @@
+"""How the cost of opening, of the first batch and of a step grows from 2,000 shards to 20,000.
+
+The shards have a stored index, and are local or on S3 on loopback. For local ones, requests are the files
+that Python opens. Both sizes have the same lanes and window, so the same number of shards is in play.
+Last, a mix of 200 remote sources is opened, with 20 ms added to each request.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.serving import Remote, serving
+from benchmarks.workloads import print_table
+from streamdata import Dataset, ImageTransform, Loader, Order, open_dataset
+from streamdata.shards.stored_index import FILE_NAME, Row, write_index
+from streamdata.shards.table import Table, encode_table
+from streamdata.shards.tar import scan
+from streamdata.storage.folder import Stamp
+from tests.support.shards import samples, write, write_tar
+from tests.support.stores import S3
+
+SIZES = (2_000, 20_000)
+SAMPLES_IN_SHARD = 64
+STEPS = 64
+SOURCES = 200
+TARGET = 12
+STAGES = ("opening", "the first batch", "a step")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    memory: float  # The peak of what Python and NumPy allocate, above the stage's start.
+    requests: float
+
+
+def write_dataset(folder: Path, shards: int) -> None:
+    """One shard under many names."""
+    first = write_tar(folder / "00000.tar", samples(range(SAMPLES_IN_SHARD)))
+    names = [f"{number:05d}.tar" for number in range(shards)]
+    for name in names[1:]:
+        os.link(first, folder / name)
+    with open(first, "rb") as file:
+        table = Table(memoryview(encode_table(scan(file.fileno(), str(first)), Stamp(first.stat().st_size, ""))))
+    write_index(folder / FILE_NAME, dict.fromkeys(names, Row.of(table)), [table] * shards)
+
+
+def stages(opening: Callable[[], Dataset]) -> Iterator[int]:
+    """Runs each stage, and yields how many times it did that stage's work."""
+    data = opening()
+    yield 1
+    order = Order("quasi_random", lanes=16, window=SAMPLES_IN_SHARD)
+    with Loader(data, 64, image_transform=ImageTransform(32), shuffle=order, num_workers=1) as loader:
+        batches = iter(loader)
+        next(batches)
+        yield 1
+        yield sum(1 for _ in islice(batches, STEPS))
+
+
+def measure(opening: Callable[[], Dataset], requests: Callable[[], int], cache: Path, rounds: int) -> list[Cost]:
+    """Each round starts with an empty cache. Tracing slows a run down, so memory has a round of its own."""
+    runs = []
+    for is_traced in [False] * rounds + [True]:
+        shutil.rmtree(cache, ignore_errors=True)
+        if is_traced:
+            tracemalloc.start()
+        run = []
+        requests()
+        held = 0
+        began = time.perf_counter()
+        for times in stages(opening):
+            seconds = time.perf_counter() - began
+            now, peak = tracemalloc.get_traced_memory()
+            run.append(Cost(seconds / times, peak - held, requests() / times))
+            tracemalloc.reset_peak()
+            held = now
+            began = time.perf_counter()
+        tracemalloc.stop()
+        runs.append(run)
+    timed = np.median(runs[:-1], axis=0)
+    return [Cost(seconds, traced.memory, count) for (seconds, _, count), traced in zip(timed, runs[-1])]
+
+
+def opens_under(folder: Path) -> Callable[[], int]:
+    """A function that gives the number of files opened since it was last called."""
+    opened = []
+
+    def note(event: str, arguments: tuple) -> None:
+        if event == "open" and str(folder) in str(arguments[0]):
+            opened.append(event)
+
+    def take() -> int:
+        count = len(opened)
+        opened.clear()
+        return count
+
+    sys.addaudithook(note)
+    return take
+
+
+def growth(small: float, large: float, unit: str, scale: float = 1) -> str:
+    ratio = f"{large / small:.1f}×" if small else "–"
+    return f"{small * scale:,.1f} → {large * scale:,.1f}{unit} ({ratio})"
+
+
+def show_growth(root: Path, server: Remote, cache: Path, rounds: int) -> None:
+    options = S3.options(server)
+    places = {
+        "local": (lambda size: open_dataset(root / str(size)), opens_under(root)),
+        "S3": (lambda size: open_dataset(f"s3://b/{size}", storage_options=options), lambda: server.usage().requests),
+    }
+    rows = []
+    for place, (opening, requests) in places.items():
+        opening(SIZES[0])  # Imports and connects.
+        costs = [measure(lambda size=size, opening=opening: opening(size), requests, cache, rounds) for size in SIZES]
+        for stage, small, large in zip(STAGES, *costs):
+            rows.append(
+                [
+                    f"{place}, {stage}",
+                    growth(small.seconds, large.seconds, " ms", 1e3),
+                    growth(small.memory, large.memory, " MB", 1e-6),
+                    growth(small.requests, large.requests, ""),
+                ]
+            )
+    rows.append(["target", f"at most {TARGET}×", f"at most {TARGET}×", "1× before the first batch"])
+    print_table([f"{SIZES[0]:,} → {SIZES[1]:,} shards", "time", "memory", "requests, but for listing pages"], rows)
+
+
+def show_mix(root: Path, cache: Path, rounds: int) -> None:
+    entries = [f"part{number}: {{root: part{number}}}" for number in range(SOURCES)]
+    shares = ", ".join(f"part{number}: 1" for number in range(SOURCES))
+    registry = write(root / "registry.yaml", "\n".join([*entries, f"all: {{mix: {{weights: {{{shares}}}}}}}"]))
+    for number in range(SOURCES):
+        write_dataset(root / f"part{number}", 4)
+    with serving(root, latency=0.02, as_s3=True) as server:
+        times = []
+        for _ in range(rounds):
+            shutil.rmtree(cache, ignore_errors=True)
+            began = time.perf_counter()
+            data = open_dataset("all", root="s3://b", registry=registry, storage_options=S3.options(server))
+            opened = time.perf_counter()
+            with Loader(data, 64, image_transform=ImageTransform(32)) as loader:
+                next(iter(loader))
+                times.append([opened - began, time.perf_counter() - began])
+    opening, first_batch = np.median(times, axis=0)
+    row = [f"{SOURCES} sources on S3", f"{opening:.1f} s", f"{first_batch:.1f} s", "2 s"]
+    print_table(["a mix", "opened after", "first batch after", "target"], [row])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        root, cache = Path(scratch, "data"), Path(scratch, "cache")
+        os.environ |= {"STREAMDATA_CACHE": str(cache), "AWS_EC2_METADATA_DISABLED": "true"}
+        for size in SIZES:
+            write_dataset(root / str(size), size)
+        with serving(root, latency=0, as_s3=True) as server:
+            show_growth(root, server, cache, args.rounds)
+        show_mix(Path(scratch, "mix"), cache, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
