@@ -6,6 +6,7 @@ Last, a mix of 200 remote sources is opened, with 20 ms added to each request.
 """
 
 import argparse
+import gc
 import os
 import shutil
 import sys
@@ -73,6 +74,7 @@ def measure(opening: Callable[[], Dataset], requests: Callable[[], int], cache: 
         shutil.rmtree(cache, ignore_errors=True)
         if is_traced:
             tracemalloc.start()
+        gc.collect()  # So that no round pays for the last one's garbage.
         run = []
         requests()
         held = 0

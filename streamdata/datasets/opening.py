@@ -1,7 +1,9 @@
 """`open_dataset`."""
 
+import gc
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -125,21 +127,35 @@ class _Opener:
 
     def _open_location(self, location: Location, entry: Entry, is_only: bool) -> Dataset:
         gone = partial(self.skip_list.gone_from, location.folder, is_only_folder=is_only)
-        found = list_shards(location, entry.split, gone=gone)
         rule = entry.rule
         shards: list[Shard] = []
-        for name in found.names:
-            skips = self.skip_list.entries_for(found.folder, name)
-            if skips:
-                shards.append(found.skipped_shard(name, rule, self.cache, self.skip_list.count_of(skips)))
-            else:
-                shards.append(found.shard(name, rule, self.cache))
+        with _collector_paused():
+            found = list_shards(location, entry.split, gone=gone)
+            for name in found.names:
+                skips = self.skip_list.entries_for(found.folder, name)
+                if skips:
+                    shards.append(found.skipped_shard(name, rule, self.cache, self.skip_list.count_of(skips)))
+                else:
+                    shards.append(found.shard(name, rule, self.cache))
         count_samples(found.folder, shards)
 
         places = entry.places
         source = Source([BoundShard.of(shard, places) for shard in shards])
         side_files = _where_class_names_are(found)
         return Dataset(Blend([source]), side_files.lines(CLASS_NAMES), side_files.lines(TEMPLATES))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Each shard is a few lasting objects. Thousands of them set off passes over all that torch has imported."""
+    if not gc.isenabled():  # By the user, or by another thread in here.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _map(opening: Callable[[T], Dataset], parts: Sequence[T], *, at_once: bool) -> list[Dataset]:

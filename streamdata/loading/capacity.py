@@ -31,17 +31,15 @@ def check_cache(schedule: Schedule, ahead: int) -> None:
         return
     map_in_threads(Source.bytes_per_sample, list(cached.values()))  # Each may ask a server, once.
     kind = schedule.plan.shuffle.kind
-    if kind == "quasi_random":
-        needed = _bytes_in_play(schedule, cached, ahead)
-    elif kind == "sequential":
-        needed = sum(
-            _bytes_in_a_stretch(source, (ahead + 1) * schedule.steps.global_batch) for source in cached.values()
-        )
-    else:
-        needed = sum(_bytes_in_use(source) for source in cached.values())
-
     caches = [shard.file.cache for source in cached.values() for shard in source.shards]
     cache = min(caches, key=lambda cache: cache.limit)
+    needed = sum(_bytes_in_use(source) for source in cached.values())
+    if needed > cache.limit and kind == "quasi_random":
+        needed = _bytes_in_play(schedule, cached, ahead)
+    elif needed > cache.limit and kind == "sequential":
+        samples = (ahead + 1) * schedule.steps.global_batch
+        needed = sum(_bytes_in_a_stretch(source, samples) for source in cached.values())
+
     if needed > cache.limit:
         other_remedy = _OTHER_REMEDY.get(kind, ", or shuffle in quasi_random order")
         raise StorageError(

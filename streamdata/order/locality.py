@@ -9,6 +9,8 @@ from streamdata.order.plan import Plan
 from streamdata.order.steps import Steps
 
 _MOMENTS = 24
+_FEWEST_MOMENTS = 3
+_SOURCES_AT_FULL_COUNT = 16
 _LONGEST_RUN = 8
 
 
@@ -24,7 +26,9 @@ def look_ahead(plan: Plan, steps: Steps) -> int:
 
 def blocks_held(plan: Plan, steps: Steps, ranks: range, ahead: int) -> Iterator[set[tuple[int, int]]]:
     """At moments throughout the pass, the blocks that some ranks use or have fetched ahead."""
-    for step in _moments(steps, _MOMENTS):
+    # Many sources even each other out, so that few moments tell as much.
+    count = max(_FEWEST_MOMENTS, min(_MOMENTS, _MOMENTS * _SOURCES_AT_FULL_COUNT // len(plan.quotas)))
+    for step in _moments(steps, count):
         now_and_ahead = [*_run(plan, steps, step), *_run(plan, steps, step + ahead)]
         positions = [plan.positions(steps, one, ranks) for one in now_and_ahead]
         yield plan.blocks_in_play(np.concatenate(positions))

@@ -8,7 +8,7 @@ early and fetched again, and that is all.
 import errno
 import fcntl
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -77,9 +77,12 @@ class Entry:
             take_lock(file, fcntl.LOCK_SH)
             stack.callback(take_lock, file, fcntl.LOCK_UN)
             file.truncate(size)  # Others count a download at its full size from the start.
+        chunks = fetch()
         try:
-            self._write(file, fetch(), size, urgent)
+            self._write(file, chunks, size, urgent)
         except BaseException:
+            if isinstance(chunks, Generator):  # Or the error's traceback would keep its connection open.
+                chunks.close()
             eviction.discard_tally(self._cache.dir)
             raise
         try:

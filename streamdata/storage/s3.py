@@ -71,7 +71,9 @@ class S3Transport:
                 if len(chunk) < CHUNK:
                     return
         finally:
-            sync(system.loop, _close, reply["Body"], timeout=timeout())
+            # Without waiting: the garbage collector may get here in the loop's own thread, or after it has ended.
+            if not system.loop.is_closed():
+                system.loop.call_soon_threadsafe(reply["Body"].close)
 
     def _check_reply(self, reply: Mapping[str, Any], expect: Stamp | None, *, is_range: bool) -> None:
         size = reply.get("ContentLength")
@@ -136,9 +138,11 @@ class S3Transport:
 def _request(system: Any, operation: str, **arguments: str) -> Any:
     from fsspec.asyn import sync
 
-    # The first request also loads botocore and finds the credentials, which is no silence of the server's.
-    sync(system.loop, system.set_session)
-    return sync(system.loop, system._call_s3, operation, timeout=2 * timeout(), **system.req_kw, **arguments)
+    async def request() -> Any:
+        await system.set_session()  # The first time, that loads botocore, which is no silence of the server's.
+        return await asyncio.wait_for(system._call_s3(operation, **system.req_kw, **arguments), 2 * timeout())
+
+    return sync(system.loop, request)
 
 
 async def _read_chunk(body: Any, seconds: float) -> tuple[bytes, Exception | None]:
@@ -155,7 +159,3 @@ async def _read_chunk(body: Any, seconds: float) -> tuple[bytes, Exception | Non
     except Exception as error:
         return b"".join(pieces), error
     return b"".join(pieces), None
-
-
-async def _close(body: Any) -> None:
-    body.close()

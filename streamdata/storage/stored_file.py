@@ -2,8 +2,8 @@
 
 import errno
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import BinaryIO
 
 from streamdata.errors import ShardError, StorageError
@@ -85,9 +85,10 @@ class StoredFile:
             problem = f"cannot be read: {error.strerror or error}"
             raise ShardError.of(self.shown, problem, "Check the file and its disk") from error
 
-    def _plain_chunks(self) -> Iterator[bytes]:
-        return inflate(self._stored_chunks(), self.shown)
+    def _plain_chunks(self) -> Generator[bytes, None, None]:
+        with closing(self._stored_chunks()) as stored:
+            yield from inflate(stored, self.shown)
 
-    def _stored_chunks(self) -> Iterator[bytes]:
+    def _stored_chunks(self) -> Generator[bytes, None, None]:
         with self.with_shard_context():
             yield from self.folder.chunks(self.name, expect=self.stamp)

@@ -2,6 +2,8 @@
 
 import json
 import multiprocessing
+import subprocess
+import sys
 import time
 from email.utils import formatdate
 from itertools import count
@@ -163,6 +165,17 @@ def test_a_server_is_not_asked_again_before_the_time_that_it_names(folder, monke
         remote = RemoteFolder(TOPS[S3], "", S3.options(server)) if kind is S3 else RemoteFolder(server.url, "", {})
         assert b"".join(remote.chunks("sizes.json")) == (folder / "sizes.json").read_bytes()
     assert asked_at[0] == 0 and 25 <= asked_at[1] <= 27
+
+
+def test_a_script_can_end_in_the_middle_of_a_download_from_s3(store):
+    write(store.root / "large", bytes(3 << 20))
+    code = f"""
+from streamdata.storage.remote import RemoteFolder
+chunks = RemoteFolder({store.top!r}, "", {store.options!r}).chunks("large")
+print(len(next(chunks)))
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=100)
+    assert (result.stdout, result.stderr) == (f"{1 << 20}\n", "")
 
 
 @stores(Hub)
