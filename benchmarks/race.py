@@ -170,9 +170,12 @@ def race(
             for name, run in list(runs.items())[:: 1 if number % 2 else -1]:
                 if number == 1:
                     cpu_before[name] = run.cpu_seconds()
+                delivered = len(run.batches())
                 start = time.monotonic()
                 run.send(signal.SIGCONT)
                 time.sleep(slice_seconds if 0 < number <= rounds else 0.6)
+                if number > rounds:  # Or a slow loader would get no credit for the batch that it has begun.
+                    run.wait_for(delivered)
                 run.send(signal.SIGSTOP)
                 slices[name].append((start, time.monotonic()))
                 results[name].memory = max(results[name].memory, run.memory())

@@ -11,8 +11,7 @@ from benchmarks.race import Contender, Result, race
 from streamdata import open_dataset
 
 SAMPLES = 8_000
-PEER_BATCH = 64  # Slow loaders would otherwise give only a batch or two in their turn.
-SLOW_BATCH = 32  # Likewise for slow files.
+SMALL_BATCH = 32  # Slow loaders, and slow files, would otherwise give only a batch or two in a turn.
 OURS = "streamdata"
 
 # What each is called, and the share of our bare rate that it should reach.
@@ -58,8 +57,8 @@ def against_peers(shards: str, args: argparse.Namespace) -> None:
 
     rows = []
     for recipe, (title, _) in RECIPES.items():
-        job = Job(shards, args.workers, batch_size=PEER_BATCH, options={"recipe": recipe})
-        litdata_job = Job(in_litdata, args.workers, batch_size=PEER_BATCH, options={"recipe": recipe})
+        job = Job(shards, args.workers, batch_size=SMALL_BATCH, options={"recipe": recipe})
+        litdata_job = Job(in_litdata, args.workers, batch_size=SMALL_BATCH, options={"recipe": recipe})
         contenders = {
             OURS: Contender("ours_recipe", job),
             "webdataset": Contender("wds_recipe", job),
@@ -87,11 +86,11 @@ def on_other_files(images: list[bytes], shards: str, args: argparse.Namespace) -
         "bare": ours(shards, workers),
         "upright": ours(shards, workers, exif_orientation=True),
         "turned": ours(turned, workers, exif_orientation=True),
-        "large": ours(large, workers, batch_size=SLOW_BATCH),
-        "reduced": ours(large, workers, batch_size=SLOW_BATCH, reducing_gap=2),
-        "webp": ours(webp, workers, batch_size=SLOW_BATCH),
+        "large": ours(large, workers, batch_size=SMALL_BATCH),
+        "reduced": ours(large, workers, batch_size=SMALL_BATCH, reducing_gap=2),
+        "webp": ours(webp, workers, batch_size=SMALL_BATCH),
         "webp limit": Contender("limit_pillow", Job(webp, workers)),
-        "png": ours(png, workers, batch_size=SLOW_BATCH),
+        "png": ours(png, workers, batch_size=SMALL_BATCH),
         "png limit": Contender("limit_pillow", Job(png, workers)),
     }
     results = quick_race(contenders, args.rounds)
