@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import workloads
 
-BATCH, STEPS = 64, 40
+BATCH, STEPS = 64, 30
 STEP_SECONDS = 0.05
 TINY = {
     "embed_dim": 16,
@@ -48,11 +48,15 @@ def sleep_through_epoch(state: Any, data: Any, args: Any, **_: Any) -> None:
 
 def train(command: str, scratch: str, flags: list[str]) -> None:
     import open_clip
+    from open_clip_train import data as their_data
     from open_clip_train import main as theirs
 
     from streamdata.recipes import open_clip_command as ours
 
     open_clip.add_model_config(f"{scratch}/tiny.json")
+    # webdataset now marks the end of a tar with an empty dict, which open_clip does not expect.
+    expand = their_data.tar_file_expander
+    their_data.tar_file_expander = lambda *arguments, **options: filter(None, expand(*arguments, **options))
     theirs.train_one_epoch = sleep_through_epoch
     {"open_clip": theirs, "streamdata": ours}[command].main(flags)
 

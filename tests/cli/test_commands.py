@@ -212,3 +212,10 @@ def test_info_says_which_c_extensions_are_active(run, shards, monkeypatch):
         "tar walker": False,
         "batched reads": True,
     }
+
+
+def test_the_advice_on_a_damaged_shard_can_be_followed_on_the_command_line(run, shards):
+    (shards / "00001.tar").write_text("<Error>")
+    error = run("info", shards).err
+    assert "by a pattern" in error and "skip_shards" not in error
+    assert run("info", f"{shards}/{{00000,{{00002..00004}}}}.tar").code == 0

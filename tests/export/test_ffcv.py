@@ -241,3 +241,9 @@ def test_a_link_is_written_through_and_a_url_is_refused(export, tmp_path, monkey
     with pytest.raises(ValueError, match="Write to a local file"):
         write_ffcv_dataset(PAIRS, write_path="memory://bucket/out.ffcv")
     assert (len(parse("scratch.ffcv")), sorted(os.listdir())) == (25, ["out.ffcv", "scratch.ffcv"])
+
+
+@pytest.mark.parametrize("label", [0.5, np.float32(2.5), torch.tensor(1.5), b"1.5"])
+def test_a_label_that_is_not_whole_is_refused_and_not_cut(tmp_path, label):
+    with pytest.raises(DataError, match="its label is not a whole number"):
+        write_ffcv_dataset([(PAIRS[0][0], label)], write_path=tmp_path / "out.ffcv")
