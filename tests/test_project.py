@@ -22,6 +22,7 @@ LAYERS = [
     "storage",
     "formats",
     "shards",
+    "columns",
     "discovery",
     "datasets",
     "imaging",

@@ -36,8 +36,11 @@ def make_parser() -> argparse.ArgumentParser:
     size: dict[str, Any] = {"type": _positive, "default": 224, "help": "of the crop (default: 224)"}
     crop: dict[str, Any] = {"choices": ("center", "random"), "default": "center", "help": "default: center"}
 
+    where: dict[str, Any] = {"metavar": "SQL", "help": "only the samples that pass, such as 'similarity > 0.3'"}
+
     command("list", "listing", "Show the registry, and what of it is present under a root.", takes_dataset=False)
-    command("info", "info", "Show a dataset's shards, samples, fields and sizes, and the active image path.")
+    add = command("info", "info", "Show a dataset's shards, samples, fields and sizes, and the active image path.")
+    add("--where", **where)
 
     add = command("index", "index", "Build the index ahead of time. An interrupted run continues.")
     add("--store", action="store_true", help="also store it beside the shards, for everyone")
@@ -50,6 +53,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = command("preview", "preview", "Draw a batch as the model sees it, with captions.")
     add("-o", "--output", default="preview.png", help="default: preview.png")
+    add("--where", **where)
     add("--count", type=_positive, default=24, help="of images (default: 24)")
     add("--size", **size)
     add("--crop", **crop)
@@ -57,6 +61,16 @@ def make_parser() -> argparse.ArgumentParser:
     add("--patches", type=_positive, metavar="LENGTH", help="draw each image as at most this many patches")
     add("--patch-size", type=_positive, default=16, metavar="N", help="with --patches (default: 16)")
     add("--seed", type=int, default=0, help="of the shuffle (default: 0)")
+
+    add = command("subset", "subset", "Filter and join by columns, and save which samples are left.")
+    add("-o", "--output", required=True, metavar="FILE", help="the file to write, whose name ends in .subset")
+    add("--where", **where)
+    add("--keys", metavar="FILE", help="only the samples with these keys: one on each line")
+    add("--column", metavar="NAME", help="the column that the keys are of; they may then be a .npy or a table")
+    add("--join", metavar="TABLE", help="adds the columns of a Parquet, CSV, TSV or JSONL file, pattern or URL")
+    add("--on", metavar="NAME", help="the column to join by; or ours=theirs")
+    add("--missing", choices=("error", "drop", "keep"), default="error", help="for a sample that the table lacks")
+    add("--prefix", default="", help="for the names of the table's columns")
 
     add = command("pack", "pack", "Make shards, without re-encoding the images.", takes_dataset=False)
     add(

@@ -12,11 +12,12 @@ from streamdata.cli import journal
 from streamdata.cli.common import listings_of
 from streamdata.cli.report import SILENT, Report
 from streamdata.cli.team import Team, team_for
-from streamdata.datasets.reading import BoundShard, read_rows
+from streamdata.datasets.reading import read_rows
 from streamdata.discovery.registry import Entry
 from streamdata.errors import MissingFieldError, SampleError, ShardError
 from streamdata.export.parallel import chunked
 from streamdata.formats.images import decode_image
+from streamdata.shards.bound import BoundShard
 from streamdata.shards.oddities import explain
 from streamdata.shards.shard import Shard
 from streamdata.storage.cache import Cache
@@ -78,7 +79,10 @@ def _report(total: Findings) -> Report:
 
 def _check_together(team: Team, shards: Sequence[Shard], entry: Entry, journal_entries: list[Path]) -> list[Findings]:
     """A field that a whole shard does without is a fault only if another shard has it."""
-    required = {name for name, place in entry.places._asdict().items() if place}
+    required = set()
+    for name, place in entry.places._asdict().items():
+        if place and (place.startswith(".") or not entry.join):  # Otherwise it may be a joined column.
+            required.add(name)
     if entry.rule.needs_image:
         required.add("image")
     first = team.map(partial(_check_once, entry, required), shards)
@@ -97,6 +101,8 @@ def _check_together(team: Team, shards: Sequence[Shard], entry: Entry, journal_e
 
 def _check_once(entry: Entry, required: set[str], shard: Shard) -> _Result:
     try:
+        if not shard.is_tar:
+            shard.scan()  # It may say where its images are.
         path = journal.entry_path(shard.file, entry.places, entry.rule, sorted(required), shard.count)
         findings, fields = journal.once(path, partial(_check, BoundShard.of(shard, entry.places), required))
     except ShardError as error:

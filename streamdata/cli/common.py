@@ -15,7 +15,9 @@ from streamdata.loading import host
 
 
 def dataset_of(args: Namespace) -> Dataset:
-    return open_dataset(args.dataset, root=args.root, split=args.split, registry=args.registry)
+    data = open_dataset(args.dataset, root=args.root, split=args.split, registry=args.registry)
+    where = getattr(args, "where", None)
+    return data.where(where) if where else data
 
 
 def listings_of(args: Namespace, *, use_index: bool) -> Iterator[tuple[ShardListing, Entry]]:

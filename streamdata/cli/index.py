@@ -10,12 +10,12 @@ from pathlib import Path
 from streamdata.cli.common import listings_of
 from streamdata.cli.report import SILENT, Report
 from streamdata.cli.team import Team, team_for
-from streamdata.datasets.reading import BoundShard
 from streamdata.discovery.listing import ShardListing
 from streamdata.discovery.location import FFCV_NAME, TAR_NAME
 from streamdata.errors import ConfigError, ShardError
 from streamdata.formats.sources import Places
 from streamdata.loading import image_sizes
+from streamdata.shards.bound import BoundShard
 from streamdata.shards.index import current_table, keep_table
 from streamdata.shards.shard import Shard
 from streamdata.shards.stored_index import FILE_NAME, Row, StoredIndex, write_index

@@ -44,12 +44,15 @@ def run(args: Namespace) -> Report:
     extensions = {"kernel": kernel.is_built(), "tar walker": tar.IS_NATIVE, "batched reads": spans.IS_NATIVE}
     states = [f"{name} {'active' if is_active else 'not built'}" for name, is_active in extensions.items()]
 
+    columns = data.columns
+
     facts = {
         "shards": len(shards),
         "samples": len(data),
         "samples_per_shard": {"least": min(counts), "most": max(counts)},
         "bytes": stored,
         "fields": sorted(fields),
+        "columns": columns,
         "median_image_size": typical,
         "aspect_ratios": aspects,
         "classes": len(data.classes) if data.classes else None,
@@ -61,6 +64,7 @@ def run(args: Namespace) -> Report:
         ("samples", f"{len(data):,}"),
         ("size", f"{show_size(stored)}, or {show_size(stored / max(1, sum(counts)))} a sample"),
         ("fields", ", ".join(f"{name} ({count} of the first {len(rows)})" for name, count in sorted(fields.items()))),
+        ("columns", ", ".join(columns)),
         ("images", f"typically {typical[0]}×{typical[1]}" if typical else "none that can be decoded"),
         *_aspect_lines(aspects),
         *([("classes", f"{len(data.classes):,}")] if data.classes else []),

@@ -60,6 +60,7 @@ class Blend:
         self.sizes = [len(source) for source in sources]
         self.quotas = shares.quotas(self.sizes) if shares else self.sizes
         self.starts = np.cumsum([0, *self.sizes])
+        self._sparse_shards: frozenset[Shard] | None = None
 
     def __len__(self) -> int:
         """The length of an epoch."""
@@ -73,9 +74,27 @@ class Blend:
     def uses_cache(self) -> bool:
         return any(source.uses_cache for source in self.sources)
 
-    def bare_names(self) -> set[str]:
+    def column_names(self) -> list[str]:
+        return list(dict.fromkeys(name for source in self.sources for name in source.column_names()))
+
+    def bare_names(self) -> list[str]:
         """The sources that are neither named ones nor members with an extension."""
-        return {name for shard in self.shards for name in shard.typed_members}
+        typed = [name for shard in self.shards for name in shard.typed_members]
+        return list(dict.fromkeys([*self.column_names(), *typed]))
+
+    def sparse_shards(self) -> frozenset[Shard]:
+        """Those whose samples are fetched by themselves. One that another source needs whole is not among them."""
+        if not self.uses_cache:
+            return frozenset()
+        if self._sparse_shards is None:
+            sparse: set[Shard] = set()
+            needed_whole: set[Shard] = set()
+            for source in self.sources:
+                own = set(source.sparse_shards())
+                sparse |= own
+                needed_whole |= set(source.shards) - own
+            self._sparse_shards = frozenset(sparse - needed_whole)
+        return self._sparse_shards
 
     def in_dataset_order(self, positions: Ints) -> Ints:
         """The samples at some positions of an unshuffled epoch."""

@@ -1,20 +1,31 @@
 """The dataset that users hold, and mixing."""
 
 import operator
+import os
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any, overload
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
+from streamdata.datasets import curation
 from streamdata.datasets.blend import Blend, Shares
 from streamdata.datasets.keep_list import select_keys, warn_of_unsearched
 from streamdata.datasets.reading import read_records
 from streamdata.datasets.source import concatenate
-from streamdata.errors import MissingFieldError, SampleError, warn
+from streamdata.datasets.subset_file import save_subset
+from streamdata.discovery.catalog import PathLike
+from streamdata.discovery.files import find_files
+from streamdata.errors import MissingFieldError, SampleError, suggest, warn
 from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.sources import NAMED_SOURCES
 from streamdata.order.hashing import Ints
+from streamdata.storage.cache import Cache
+
+if TYPE_CHECKING:
+    import pyarrow
 
 
 class Dataset:
@@ -79,12 +90,89 @@ class Dataset:
         samples = self._blend.in_dataset_order(as_positions(indices, len(self)))
         return with_blend(self, Blend([concatenate(self._blend.sources).select(samples)]))
 
-    def select_keys(self, keys: Iterable[str]) -> "Dataset":
-        """The samples that `keys` name, in dataset order: by whole key, key relative to the root, or stem.
+    def select_keys(self, keys: Iterable[Any] | PathLike, *, column: str | None = None) -> "Dataset":
+        """The samples that `keys` name, in dataset order. A mix keeps its weights or repeats.
 
-        A mix keeps its weights or repeats. Raises `DataError` if no key matches.
+        Without `column`, a key is a sample's whole key, its key relative to the root, or its stem. With it,
+        the keys are values of that column. They may then also be in a file or at a URL: a `.npy` array,
+        a key on each line, or a table that has the column. In DataComp's array of uids, one that is
+        listed twice is seen twice.
+
+        Raises `DataError` if no key matches.
         """
-        return with_blend(self, Blend(select_keys(self._blend.sources, keys), self._blend.shares))
+        if column is None:
+            return with_blend(self, Blend(select_keys(self._blend.sources, keys), self._blend.shares))
+        from streamdata.columns import key_lists
+
+        if isinstance(keys, str | os.PathLike):
+            files = find_files([os.fspath(keys)], {}, self._cache())
+            version: object = [(file.folder.identify(file.name), file.stamp) for file in files]
+            read_keys = partial(key_lists.keys_in_files, files, column)
+        else:
+            wanted = key_lists.keys_in_memory(keys)
+            version = key_lists.version_of(wanted)
+            read_keys = partial(wanted.slice, 0)
+        return with_blend(self, curation.select_by_column(self._blend, column, version, read_keys))
+
+    @property
+    def columns(self) -> list[str]:
+        """`shard` and `stem`; those of the Parquet file beside each tar, or else the top-level keys of the JSON
+        members; those of a Parquet or FFCV file; and joined ones. They are read from a few of the shards."""
+        return self._blend.column_names()
+
+    def column(self, name: str) -> "pyarrow.Array":
+        """A column's values, in dataset order. Raises `DataError`, with the right names, for a wrong one."""
+        return curation.column(self._blend, name)
+
+    def where(self, expression: str) -> "Dataset":
+        """The samples for which an SQL expression over their columns is true. A mix keeps its weights or repeats.
+
+        For example: `data.where("similarity > 0.3 AND least(width, height) >= 200")`. Raises `DataError`,
+        with the place, if the expression is wrong or could give another result on another rank.
+        """
+        if not isinstance(expression, str):
+            raise TypeError(f"where takes an SQL expression as a text, not {expression!r}. For a mask, use select.")
+        return with_blend(self, curation.where(self._blend, expression))
+
+    def join(
+        self,
+        table: PathLike | Iterable[PathLike],
+        on: str | Mapping[str, str],
+        *,
+        missing: str = "error",
+        prefix: str = "",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
+        """The same samples, with the columns of the table's row that has each one's key.
+
+        Args:
+            table: Parquet, CSV, TSV or JSONL: a file, folder, pattern or URL, or a list of them.
+            on: The column that both have, or `{ours: theirs}`.
+            missing: For a sample without a row: "error", "drop", or "keep" it with empty columns.
+            prefix: Goes before the name of each new column.
+            storage_options: For a table behind a URL.
+
+        Raises:
+            DataError: If the table has a key twice, a name clashes, the keys differ in type, or nothing matches.
+        """
+        if missing not in curation.MISSING_RULES:
+            raise ValueError(f"missing cannot be {missing!r}. {suggest(str(missing), curation.MISSING_RULES)}")
+        keys = {on: on} if isinstance(on, str) else on
+        if not isinstance(keys, Mapping) or not keys:
+            raise TypeError(f"on is the name of a column, or {{ours: theirs}}, not {on!r}.")
+        paths = [table] if isinstance(table, str | os.PathLike) else table
+        files = find_files([os.fspath(path) for path in paths], storage_options or {}, self._cache())
+        return with_blend(self, curation.join(self._blend, files, keys, missing, prefix))
+
+    def save(self, path: PathLike) -> None:
+        """Writes which samples these are, with their joined columns, to a `.subset` file for `open_dataset`.
+
+        The file is written whole. Raises `DataError` if it cannot be.
+        """
+        save_subset(Path(path).expanduser(), self._blend, self.classes, self.templates)
+
+    def _cache(self) -> Cache:
+        return self._blend.sources[0].shards[0].file.cache
 
 
 def mix(
@@ -172,7 +260,9 @@ def _read_whole_sample(blend: Blend, samples: Ints) -> dict[str, Any]:
     [(bound, row)] = blend.rows(samples)
     entry = bound.shard.entry(row)
     item: dict[str, Any] = {"key": entry.key, "index": int(samples[0])}
-    for source in dict.fromkeys([*NAMED_SOURCES, *entry.members]):
+    for source in dict.fromkeys([*NAMED_SOURCES, *entry.members, *bound.joined_names]):
+        if source in item:
+            continue
         [record] = read_records([(bound, row)], (source,), by_range=True)  # One by one: a bad member spoils no other.
         try:
             value = record.value(0, source)

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from streamdata.datasets.source import Source
 from streamdata.errors import DataError, warn
+from streamdata.order.hashing import Ints
 from streamdata.shards.shard import Shard
 from streamdata.storage.patterns import after_slashes
 
 
-def select_keys(sources: Sequence[Source], keys: Iterable[str]) -> list[Source]:
+def select_keys(sources: Sequence[Source], keys: Any) -> list[Source]:
     """A key may be whole, or lack any of its leading folders, down to the bare stem."""
     if isinstance(keys, str | bytes | os.PathLike):
-        raise TypeError("select_keys takes many keys. For a file of them, pass its lines.")
+        raise TypeError("select_keys takes many keys. For a file of them, pass its lines, or name their column=.")
     keep_list = _KeepList(keys)
     selected = [_select(source, keep_list) for source in sources]
 
@@ -36,12 +38,19 @@ def warn_of_unsearched(source: Source, numbers: Sequence[int]) -> None:
         )
 
 
-def keep(source: Source, is_kept: np.ndarray, unsearched: Sequence[int]) -> Source:
-    """The source's samples for which a mask over its stored rows is true."""
+def keep(source: Source, stored: Ints, unsearched: Sequence[int]) -> Source:
+    """The source's samples that have these stored numbers, which are sorted. One that is there twice comes twice.
+
+    `unsearched` are the skipped shards in which nobody could look.
+    """
     if source.selection is None:
-        return Source(source.bound, np.flatnonzero(is_kept), unsearched)
+        return Source(source.bound, stored, unsearched)
+    times = np.searchsorted(stored, source.selection, side="right") - np.searchsorted(stored, source.selection)
+    selection = np.repeat(source.selection, times)
+    if source.unsearched:  # One filter after another, so that a state can still tell how many were lost.
+        return Source(source.bound, selection, sorted({*source.unsearched, *unsearched}))
     warn_of_unsearched(source, unsearched)
-    return source.select(np.flatnonzero(is_kept[source.selection]))
+    return Source(source.bound, selection)
 
 
 class _KeepList:
@@ -75,7 +84,7 @@ def _select(source: Source, keep_list: _KeepList) -> Source:
             unsearched.append(number)
         rows = np.array(keep_list.rows_in(shard, stems), np.int64)
         is_kept[source.starts[number] + rows] = True
-    return keep(source, is_kept, unsearched)
+    return keep(source, np.flatnonzero(is_kept), unsearched)
 
 
 def _some_key(sources: Sequence[Source]) -> str:

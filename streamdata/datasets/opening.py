@@ -9,16 +9,18 @@ from functools import partial
 from typing import Any, TypeVar
 
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.dataset import Dataset, chain, mix
-from streamdata.datasets.reading import BoundShard
+from streamdata.datasets.dataset import Dataset, blend_of, chain, mix
 from streamdata.datasets.source import Source
+from streamdata.datasets.subset_file import Run, SubsetFile
 from streamdata.discovery.catalog import Catalog, PathLike
+from streamdata.discovery.files import find_files, find_folder
 from streamdata.discovery.listing import ShardListing, list_shards
-from streamdata.discovery.location import Location
+from streamdata.discovery.location import Location, join
 from streamdata.discovery.registry import Entry, Mix
 from streamdata.discovery.side_files import CLASS_NAMES, TEMPLATES, SideFiles
 from streamdata.discovery.skip_list import SkipList, Skips
 from streamdata.errors import ConfigError, warn
+from streamdata.shards.bound import BoundShard
 from streamdata.shards.counting import count_samples, map_in_threads
 from streamdata.shards.shard import Shard
 from streamdata.storage.cache import Cache, cache_or_default
@@ -40,7 +42,7 @@ def open_dataset(
     storage_options: Mapping[str, Any] | None = None,
     cache: Cache | None = None,
 ) -> Dataset:
-    """Opens tar shards or FFCV files for reading in any order.
+    """Opens tar shards, Parquet files, FFCV files or a saved subset, for reading in any order.
 
     Example:
         >>> data = open_dataset("data/cc3m/cc3m/{00000..00001}.tar", text=".txt")
@@ -48,11 +50,12 @@ def open_dataset(
     Args:
         source: A name in the registry, a folder, file, glob, brace range or URL; or a list of these,
             which are laid end to end.
-        root: The folder or URL that the registry's roots, and relative paths, are under.
+        root: The folder or URL that the registry's roots, and relative paths, are under. For a
+            subset, where its shards have moved to.
         split: Which split to take from a folder that holds several.
         image: The member that holds the image, such as ".img", if it is not a usual one. With False, every
             group of members is a sample, with an image or without.
-        text: Where the caption is, such as ".json:title.en".
+        text: Where the caption is, such as ".json:title.en", or a column.
         label: Where the label is, such as ".cls".
         registry: A YAML file of further entries; by default `STREAMDATA_REGISTRY`.
         skip_shards: Damaged or missing shards. They keep their positions, so that saved states
@@ -97,8 +100,12 @@ class _Opener:
         def open_one(named: tuple[str | None, Entry]) -> Dataset:
             name, entry = named
             if name and entry.mix:
-                return self._open_mix(name, entry.mix, entry.length, within)
-            return self._open_entry(name, replace(entry, **self.overrides), is_only)
+                dataset = self._open_mix(name, entry.mix, entry.length, within)
+            elif entry.subset:
+                dataset = self._open_subset(entry.subset, replace(entry, **self.overrides), is_only)
+            else:
+                dataset = self._open_entry(name, replace(entry, **self.overrides), is_only)
+            return self._curated(dataset, entry)
 
         return chain(_map(open_one, entries, at_once=any(self.catalog.is_remote(entry) for _, entry in entries)))
 
@@ -125,6 +132,37 @@ class _Opener:
             warn(f"{name} has {len(dataset):,} samples; the registry expects {entry.length:,}. The real count is used.")
         return dataset
 
+    def _open_subset(self, path: str, entry: Entry, is_only: bool) -> Dataset:
+        catalog = self.catalog
+        is_here = not entry.root and os.path.lexists(os.path.expanduser(path))
+        path = path if is_here else join(join(catalog.root, entry.root or ""), path)
+        [file] = find_files([path], catalog.storage_options, self.cache)
+
+        def open_run(run: Run) -> list[BoundShard]:
+            nearby = None
+            if run.from_subset and not file.folder.is_remote:
+                nearby = file.folder.identify(os.path.join(os.path.dirname(file.name), run.from_subset))
+            folder = find_folder(run.folder, nearby, catalog.root, run.names, catalog.storage_options)
+            places = entry.places.over(run.places)
+            alike = Entry(image=places.image if run.needs_image else False, text=places.text, label=places.label)
+            [source] = blend_of(self._open_location(Location(folder, run.names), alike, is_only)).sources
+            if run.grouping == 1:
+                return [replace(bound, shard=bound.shard.with_grouping(1)) for bound in source.bound]
+            return source.bound
+
+        subset = SubsetFile(file)
+        return Dataset(subset.blend(open_run), subset.classes, subset.templates)
+
+    def _curated(self, dataset: Dataset, entry: Entry) -> Dataset:
+        """A table's path is under the data root, as an entry's own `root` is."""
+        for one in entry.join or ():
+            tables = [join(self.catalog.root, table) for table in one.table]
+            options = self.catalog.storage_options
+            dataset = dataset.join(
+                tables, dict(one.on), missing=one.missing, prefix=one.prefix, storage_options=options
+            )
+        return dataset.where(entry.where) if entry.where else dataset
+
     def _open_location(self, location: Location, entry: Entry, is_only: bool) -> Dataset:
         gone = partial(self.skip_list.gone_from, location.folder, is_only_folder=is_only)
         rule = entry.rule
@@ -140,9 +178,10 @@ class _Opener:
         count_samples(found.folder, shards)
 
         places = entry.places
-        source = Source([BoundShard.of(shard, places) for shard in shards])
+        source = Source([BoundShard.of(shard, found.places(shard.file.name, places)) for shard in shards])
         side_files = _where_class_names_are(found)
-        return Dataset(Blend([source]), side_files.lines(CLASS_NAMES), side_files.lines(TEMPLATES))
+        classes = side_files.lines(CLASS_NAMES) or next(filter(None, (shard.class_names for shard in shards)), None)
+        return Dataset(Blend([source]), classes, side_files.lines(TEMPLATES))
 
 
 @contextmanager

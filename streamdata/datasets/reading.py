@@ -1,27 +1,15 @@
 """Reading rows of shards: all the bytes in one go, and then each source's value."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 from streamdata.errors import MissingFieldError, SampleError, detached
 from streamdata.formats.decoders import EncodedImage
-from streamdata.formats.sources import Lookup, Places, Source, look_up, name_of
+from streamdata.formats.sources import Lookup, Source, convert, look_up, name_of
+from streamdata.shards.bound import BoundShard
 from streamdata.shards.shard import Entry, Shard
 from streamdata.storage.spans import Span, read_spans
-
-
-@dataclass(frozen=True, slots=True)
-class BoundShard:
-    """A shard, with what its dataset says about it."""
-
-    shard: Shard
-    places: Places
-
-    @classmethod
-    def of(cls, shard: Shard, places: Places) -> "BoundShard":
-        return cls(shard, places.over(shard.usual_places))
-
 
 Row = tuple[BoundShard, int]
 
@@ -35,6 +23,7 @@ class Record:
     members: Sequence[Any] = ()
     size: int = 0  # Of what was read, in bytes.
     error: SampleError | None = None  # Why nothing of the sample could be read.
+    row: Row | None = None  # For its columns.
 
     def value(self, number: int, source: Source) -> Any:
         """Decodes the `number`-th of the sources that were asked for. Raises `SampleError`."""
@@ -42,19 +31,30 @@ class Record:
             raise self.error
         reader = self.lookup.readers[number]
         if reader is None:
-            raise MissingFieldError(name_of(source))
+            return self._from_column(name_of(source))
         member, decode = reader
         return decode(self.members[member], self.entry.key)
 
+    def _from_column(self, source: str) -> Any:
+        if self.row:
+            bound, row = self.row
+            column = bound.column_for(source)
+            if column:
+                return convert(source, bound.value(column, row), self.entry.key)
+        raise MissingFieldError(source)
 
-def read_records(rows: Sequence[Row], sources: tuple[Source, ...], *, by_range: bool) -> list[Record]:
-    """With `by_range`, remote shards are not downloaded whole if that can be helped."""
+
+def read_records(
+    rows: Sequence[Row], sources: tuple[Source, ...], *, by_range: bool, sparse: Set[Shard] = frozenset()
+) -> list[Record]:
+    """With `by_range`, remote shards are not downloaded whole if that can be helped. `sparse` ones never are."""
     records = []
     spans: list[Span] = []
     span_ends = []
-    for bound, row in rows:
-        entry = bound.shard.entry(row)
-        record = Record(entry, look_up(sources, entry.members, bound.places))
+    for row in rows:
+        bound, number = row
+        entry = bound.shard.entry(number)
+        record = Record(entry, look_up(sources, entry.members, bound.places), row=row)
         try:
             spans += bound.shard.locate(entry, record.lookup.members)
         except SampleError as error:
@@ -64,7 +64,7 @@ def read_records(rows: Sequence[Row], sources: tuple[Source, ...], *, by_range: 
 
     shards = {bound.shard for bound, _ in rows}
     ranged = {shard.file for shard in shards if by_range and shard.file.folder.is_remote and shard.has_offsets}
-    blobs = read_spans(spans, by_range=ranged)
+    blobs = read_spans(spans, by_range=ranged, sparse={shard.file for shard in shards & sparse})
     for shard in shards:
         shard.confirm_unchanged()
 

@@ -5,18 +5,23 @@ A sample has two numbers: its *index* in the source, and its *stored* number thr
 """
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
-from streamdata.datasets.reading import BoundShard, Row, read_rows
+from streamdata.datasets.reading import Row, read_rows
 from streamdata.errors import DataError, MissingFieldError
 from streamdata.order.cycles import Layout
 from streamdata.order.hashing import Ints
+from streamdata.shards.bound import OWN_COLUMNS, BoundShard
 from streamdata.shards.shard import Shard
 
 _SHARDS_TO_WEIGH = 3
 _SHARDS_TO_SEARCH = 8
 _ROWS_TO_SEARCH = 256
+_PROBES_IN_A_FOLDER = 4
+_MOST_PROBES = 32
+_SPARSE = 0.2  # The share of a remote shard up to which its samples are fetched by themselves.
 
 
 class Source:
@@ -33,6 +38,7 @@ class Source:
         self.is_skipped = np.array([shard.is_skipped for shard in self.shards], bool)
         self.uses_cache = any(shard.file.uses_cache for shard in self.shards)
         self._layout: Layout | None = None
+        self._column_names: list[str] | None = None
         self._bytes_per_sample: float | None = None
 
     def __len__(self) -> int:
@@ -62,6 +68,49 @@ class Source:
     def rows(self, indices: Ints) -> list[Row]:
         numbers, rows = self.find(indices)
         return [(self.bound[number], row) for number, row in zip(numbers.tolist(), rows.tolist())]
+
+    def selected_in_each(self) -> Ints:
+        """How many of each shard's samples are selected."""
+        if self.selection is None:
+            return self.counts
+        in_order = self.selection if is_sorted(self.selection) else np.sort(self.selection)
+        return np.diff(np.searchsorted(in_order, self.starts))
+
+    def shards_in_use(self) -> Ints:
+        """The numbers of those that have a selected sample, or may have had one before they were lost."""
+        is_in_use = self.selected_in_each() > 0
+        is_in_use[list(self.unsearched)] = True
+        if self.selection is None:
+            is_in_use |= self.is_skipped
+        return np.flatnonzero(is_in_use)
+
+    def sparse_shards(self) -> list[Shard]:
+        """The remote ones of which so little is selected that byte ranges are cheaper than the whole."""
+        if self.selection is None or not self.uses_cache:
+            return []
+        shards = [self.shards[number] for number in np.flatnonzero(self.selected_in_each() <= _SPARSE * self.counts)]
+        return [shard for shard in shards if shard.file.folder.is_remote and shard.has_offsets]
+
+    def probes(self) -> list[BoundShard]:
+        """A few shards that stand for all: some of each local folder, and one of each remote folder."""
+        readable = [self.bound[number] for number in self.shards_in_use() if not self.is_skipped[number]]
+        readable = readable or [self.bound[number] for number in self._filled_shards()]
+        probes = []
+        for _, run in groupby(readable, lambda bound: bound.shard.file.folder):
+            alike = list(run)
+            most = 1 if alike[0].shard.file.folder.is_remote else _PROBES_IN_A_FOLDER
+            probes += [alike[place] for place in _spread(len(alike), most)]
+        return [probes[place] for place in _spread(len(probes), _MOST_PROBES)]
+
+    def column_names(self) -> list[str]:
+        if self._column_names is None:
+            names = list(OWN_COLUMNS)
+            for bound in self.probes():
+                names += bound.shard.column_names()
+            for bound in self.bound:
+                names += bound.joined_names
+            self._column_names = list(dict.fromkeys(names))
+        return self._column_names
 
     def layout(self) -> Layout:
         """The blocks that quasi-random order shuffles: tar shards, and the pages of FFCV files."""
@@ -93,7 +142,7 @@ class Source:
                     [(_, values)] = read_rows([(bound, row)], (source,), by_range=True)
                     if not isinstance(values, MissingFieldError):
                         return
-                present.update(bound.shard.entry(row).members)
+                present.update(bound.shard.entry(row).members, bound.joined_names)
         raise DataError(
             f"No sample of {lacking.shard.file.folder.show()} that was looked at has the field "
             f"{' or '.join(map(repr, sources))}. The fields present are: {', '.join(sorted(present))}.",

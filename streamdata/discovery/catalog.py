@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from streamdata.discovery.location import FFCV_NAME, TAR_NAME, Location, join, parse_location, sharing_listings
-from streamdata.discovery.registry import Entry, load_registry
-from streamdata.errors import NotFoundError, suggest
+from streamdata.discovery.location import Location, is_shard_name, join, parse_location, sharing_listings
+from streamdata.discovery.registry import Entry, is_subset_name, load_registry
+from streamdata.errors import ConfigError, NotFoundError, suggest
 from streamdata.storage.patterns import has_braces, is_glob
 from streamdata.storage.urls import is_url, split_locations
 
@@ -19,8 +19,8 @@ class Catalog:
     def __init__(
         self, root: PathLike | None, registry: PathLike | None, storage_options: Mapping[str, Any] | None
     ) -> None:
-        self._root = os.fspath(root or "")
-        self._storage_options = storage_options or {}
+        self.root = os.fspath(root or "")
+        self.storage_options = storage_options or {}
         self.entries = load_registry(registry)
 
     def resolve(self, wanted: PathLike | Iterable[PathLike]) -> list[tuple[str | None, Entry]]:
@@ -28,7 +28,9 @@ class Catalog:
         resolved: list[tuple[str | None, Entry | list[str]]] = []
         for item in [wanted] if isinstance(wanted, str | os.PathLike) else wanted:
             for text in split_locations(item) if isinstance(item, str) else [os.fspath(item)]:
-                if isinstance(item, str) and self._is_name(text):
+                if is_subset_name(text):
+                    resolved.append((None, Entry(shards=(text,))))
+                elif isinstance(item, str) and self._is_name(text):
                     resolved.append((text.lower(), self.entries[text.lower()]))
                 elif resolved and isinstance(paths := resolved[-1][1], list):
                     paths.append(text)
@@ -40,21 +42,29 @@ class Catalog:
 
     def plain_entries(self, wanted: PathLike | Iterable[PathLike]) -> list[Entry]:
         """The entries that hold shards, each once: a mix stands for those that it names."""
+        return [entry for entry in self._entries_within(wanted) if not entry.mix]
+
+    def takes_whole_shards(self, wanted: PathLike | Iterable[PathLike]) -> bool:
+        return not any(entry.subset or entry.join or entry.where for entry in self._entries_within(wanted))
+
+    def _entries_within(self, wanted: PathLike | Iterable[PathLike]) -> list[Entry]:
         waiting = [entry for _, entry in self.resolve(wanted)]
         for entry in waiting:
             parts = self.resolve(entry.mix.names) if entry.mix else ()
             waiting += [part for _, part in parts if part not in waiting]
-        return [entry for entry in waiting if not entry.mix]
+        return waiting
 
     def locations(self, entry: Entry) -> list[Location]:
-        base = join(self._root, entry.root or "")
+        if entry.subset:
+            raise ConfigError(f"{entry.subset} is a subset, and this works on whole shards.", "Name those instead.")
+        base = join(self.root, entry.root or "")
         texts = [text for pattern in entry.shards or [""] for text in split_locations(pattern)]
-        locations = [parse_location(join(base, text), self._storage_options) for text in texts]
+        locations = [parse_location(join(base, text), self.storage_options) for text in texts]
         return sharing_listings(_merged(locations))
 
     def is_remote(self, entry: Entry) -> bool:
         """Whether any of its own shards may be behind a URL."""
-        base = join(self._root, entry.root or "")
+        base = join(self.root, entry.root or "")
         return any(is_url(join(base, pattern)) for pattern in entry.shards or [""])
 
     def _is_name(self, text: str) -> bool:
@@ -64,11 +74,9 @@ class Catalog:
         if text.lower() in self.entries:
             entry = self.entries[text.lower()]
             # With no root, a folder in the working directory that only happens to have the name wins.
-            return bool(self._root or not entry.root or is_url(entry.root) or exists(entry.root) or not exists(text))
-        is_path = (
-            "/" in text or has_braces(text) or is_glob(text) or TAR_NAME.fullmatch(text) or FFCV_NAME.fullmatch(text)
-        )
-        path = join(self._root, text)
+            return bool(self.root or not entry.root or is_url(entry.root) or exists(entry.root) or not exists(text))
+        is_path = "/" in text or has_braces(text) or is_glob(text) or is_shard_name(text)
+        path = join(self.root, text)
         if is_path or exists(path):
             return False
         remote = " For a folder under a URL, end it with a slash." if is_url(path) else ""

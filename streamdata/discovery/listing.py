@@ -2,14 +2,26 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from streamdata.discovery.location import FFCV_NAME, TAR_NAME, Location, empty_folder, missing_folder
+from streamdata.discovery.location import (
+    FFCV_NAME,
+    PARQUET_NAME,
+    TAR_NAME,
+    Location,
+    empty_folder,
+    is_shard_name,
+    missing_folder,
+)
+from streamdata.discovery.naming import gaps_among, splits_by_name
 from streamdata.discovery.side_files import SideFiles
 from streamdata.errors import ConfigError, NotFoundError, ShardError, suggest, warn
+from streamdata.formats.sources import Places
 from streamdata.shards import index
+from streamdata.shards.beside import ABSENT, ParquetBeside
 from streamdata.shards.ffcv import looks_like_ffcv
 from streamdata.shards.ffcv_shard import FfcvShard
 from streamdata.shards.shard import Shard
@@ -38,11 +50,17 @@ class ShardListing:
     def shard(self, name: str, rule: SampleRule, cache: Cache) -> Shard:
         """A tar shard still has to be counted. A file with another name is known by its content."""
         file = self.file(name, cache)
+        if PARQUET_NAME.fullmatch(name):
+            from streamdata.shards.parquet_shard import ParquetShard  # With it, pyarrow.
+
+            return ParquetShard(file, rule)
         if not TAR_NAME.fullmatch(name):
             with file.open() as local:
                 if FFCV_NAME.fullmatch(name) or looks_like_ffcv(os.pread(local.fileno(), 2, 0)):
                     return FfcvShard(file)
-        return TarShard(file, rule, self.side_files.stored.get(name), self.side_files.claims.get(name))
+        return TarShard(
+            file, rule, self.side_files.stored.get(name), self.side_files.claims.get(name), self._beside(name, cache)
+        )
 
     def skipped_shard(self, name: str, rule: SampleRule, cache: Cache, count: int | None) -> Shard:
         """Without a `count` from the user, it has the one that an index or a side file remembers."""
@@ -52,7 +70,19 @@ class ShardListing:
             count = self._remembered_count(file, rule)
         if count is None and self.listing is not None and name not in self.listing:
             warn(f"skip_shards names {file.shown}, of which there is no trace. It is taken for a lost shard.")
-        return SkippedShard(file, count or 0, stored, rule, is_counted=count is not None)
+        return SkippedShard(file, count or 0, stored, rule, self._beside(name, cache), is_counted=count is not None)
+
+    def places(self, name: str, asked: Places) -> Places:
+        label = self.side_files.labels.get(name)
+        return asked.over(Places(label=label)) if label else asked
+
+    def _beside(self, name: str, cache: Cache) -> ParquetBeside:
+        parquet = re.sub(r"(?i)\.(tar(\.\w+)?|t[gbx]z2?)$", "", name) + ".parquet"
+        if self.listing is None:
+            return ParquetBeside(StoredFile(self.folder, parquet, cache), is_certain=False)
+        if parquet in self.listing:
+            return ParquetBeside(StoredFile(self.folder, parquet, cache, self.listing[parquet]), is_certain=True)
+        return ABSENT
 
     def _remembered_count(self, file: StoredFile, rule: SampleRule) -> int | None:
         if file.name in self.side_files.stored:
@@ -80,7 +110,7 @@ def list_shards(
     split: str | None,
     *,
     gone: Callable[[Collection[str]], list[str]] | None = None,
-    keep: Callable[[str], object] = TAR_NAME.fullmatch,
+    keep: Callable[[str], object] | None = None,
     all_splits: bool = False,
     use_index: bool = True,
 ) -> ShardListing:
@@ -88,7 +118,7 @@ def list_shards(
 
     Args:
         gone: Given the names listed, those of removed shards that keep their place in the order.
-        keep: Which of a whole folder's files to take.
+        keep: Which of a whole folder's files to take. By default its tars, or else its Parquet files of images.
         all_splits: Whether no `split` means all of them, rather than an error if there are several.
         use_index: Whether a stored index is believed.
     """
@@ -116,7 +146,12 @@ def list_shards(
     if patterns is None:
         missing = set(side_files.missing_among(present))
         misplaced = {name for name in removed if any(promised.endswith(f"/{name}") for promised in missing)}
-        names = sorted(filter(keep, {*present, *missing} - misplaced), key=natural_key)
+        if keep is None and _holds_parquet_shards(folder, listing or {}, missing):
+            keep = PARQUET_NAME.fullmatch
+            missing = {name.removesuffix(".tar") + ".parquet" for name in missing}
+        elif missing and listing:
+            _refuse_loose_files(folder, listing, missing)
+        names = sorted(filter(keep or TAR_NAME.fullmatch, {*present, *missing} - misplaced), key=natural_key)
         if not names and listing is None:
             raise NotFoundError(
                 f"{folder.show()} cannot be listed.", f"Name its shards by a range: {folder.show('{00000..00099}.tar')}"
@@ -125,8 +160,42 @@ def list_shards(
             raise empty_folder(folder.show())
     if split or (patterns is None and not all_splits):
         names = _of_split(folder, names, side_files, split)
+    if patterns is None or any(map(is_glob, patterns)):
+        _warn_of_gaps(folder, names, present)
     side_files.read_stats(names)
     return ShardListing(folder, names, listing, side_files)
+
+
+def _holds_parquet_shards(folder: Folder, listing: Listing, missing: set[str]) -> bool:
+    """If side files promise tars, Parquet files may as well be what is left of those. The first one tells."""
+    names = list(filter(PARQUET_NAME.fullmatch, listing))
+    if not names or any(map(TAR_NAME.fullmatch, listing)):
+        return False
+    if not missing:
+        return True
+    from streamdata.shards.parquet import Footer
+
+    with suppress(ShardError):
+        return bool(Footer.read(StoredFile(folder, min(names), Cache(), listing[min(names)])).images)
+    return False
+
+
+def _refuse_loose_files(folder: Folder, listing: Listing, missing: set[str]) -> None:
+    """img2dataset's `files` output has a folder where each tar would be."""
+    inside = min(missing).removesuffix(".tar") + "/"
+    if not any(map(TAR_NAME.fullmatch, listing)) and any(name.startswith(inside) for name in listing):
+        raise NotFoundError(
+            f"{folder.show()} holds loose files, as img2dataset's --output_format files writes them, and no shards.",
+            f"Make shards of them: streamdata pack {folder.show()} OUTPUT",
+        )
+
+
+def _warn_of_gaps(folder: Folder, names: list[str], present: list[str]) -> None:
+    """Only of what is not in the folder: a pattern may leave the rest out on purpose."""
+    gaps = sorted(set(gaps_among(names)).intersection(gaps_among(filter(is_shard_name, present))))
+    if gaps:
+        listed = ", ".join(gaps[:3]) + (", …" if len(gaps) > 3 else "")
+        warn(f"By the names of its shards, {folder.show()} lacks {len(gaps):,} of them: {listed}. The rest is read.")
 
 
 def _list(location: Location) -> Listing | None:
@@ -149,29 +218,34 @@ def _expand(folder: Folder, patterns: list[str], present: list[str]) -> list[str
     names, literal = [], set(present)
     for pattern in patterns:
         if pattern in literal or not is_glob(pattern):
-            if TAR_NAME.fullmatch(pattern) or pattern in literal or len(patterns) == 1:
+            if is_shard_name(pattern) or pattern in literal or len(patterns) == 1:
                 names.append(pattern)
                 continue
             pattern += "/**"  # One of `{train,extra}`.
         found = sorted((name for name in present if matches(name, pattern)), key=natural_key)
         if not found:
             raise NotFoundError(f"Nothing matches {redact(folder.show(pattern))}.", "Check the pattern and the folder.")
-        names += list(filter(TAR_NAME.fullmatch, found)) or found
+        names += list(filter(TAR_NAME.fullmatch, found)) or list(filter(PARQUET_NAME.fullmatch, found)) or found
     return names
 
 
 def _of_split(folder: Folder, names: list[str], side_files: SideFiles, split: str | None) -> list[str]:
     splits = side_files.splits
+    is_certain = bool(splits) or bool(PARQUET_NAME.fullmatch(names[0]))
+    if not splits:
+        splits = splits_by_name(names)
     if split is None:
         if sum(not set(shards).isdisjoint(names) for shards in splits.values()) > 1:
-            raise ConfigError(
-                f"{folder.show()} holds several splits: {', '.join(sorted(splits))}.",
-                "Choose one with split=.",
-                command_remedy="Choose one with --split.",
-            )
+            problem = f"{folder.show()} holds several splits: {', '.join(sorted(splits))}."
+            if is_certain:
+                raise ConfigError(problem, "Choose one with split=.", command_remedy="Choose one with --split.")
+            warn(f"Going by its shards' names, {problem} All are read: choose one with split=, or --split.")
         return names
-    listed = set(splits.get(split, ()))
-    if chosen := [name for name in names if name in listed or name.startswith(f"{split}/")]:
+
+    in_its_folder = [name for name in names if name.startswith(f"{split}/")]
+    listed = set(splits.get(split, ()) if is_certain or not in_its_folder else ())
+    chosen = [name for name in names if name in listed or name.startswith(f"{split}/")]
+    if chosen:
         return chosen
     known = {*splits, *(name.partition("/")[0] for name in names if "/" in name)}
     problem = f"{folder.show()} has no split {split!r}."

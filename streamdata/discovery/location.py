@@ -15,6 +15,7 @@ from streamdata.storage.urls import is_url, is_url_as_path, redact, split_tail
 
 TAR_NAME = re.compile(r".*\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)", re.IGNORECASE | re.DOTALL)
 FFCV_NAME = re.compile(r".*\.(beton|ffcv)(\.gz)?", re.IGNORECASE | re.DOTALL)
+PARQUET_NAME = re.compile(r".*\.parquet", re.IGNORECASE | re.DOTALL)
 
 _LAYOUT = "Shards are expected in it, at any depth: 00000.tar, 00001.tar and so on."
 
@@ -52,13 +53,18 @@ def sharing_listings(locations: Sequence[Location]) -> list[Location]:
     return result
 
 
-def parse_location(text: str, storage_options: Mapping[str, Any]) -> Location:
+def parse_location(text: str, storage_options: Mapping[str, Any], *, is_file: bool = False) -> Location:
+    """With `is_file`, a URL is one even if it is not named like a shard."""
     text = text.removeprefix("file://")
     if is_url_as_path(text) and not os.path.lexists(text):
         raise NotFoundError(
             f"{redact(text)} is a URL that has lost a slash, as in a pathlib.Path.", "Pass it as a str."
         )
-    return _remote(text, storage_options) if is_url(text) else _local(os.path.expanduser(text))
+    return _remote(text, storage_options, is_file) if is_url(text) else _local(os.path.expanduser(text))
+
+
+def is_shard_name(name: str) -> bool:
+    return any(kind.fullmatch(name) for kind in (TAR_NAME, FFCV_NAME, PARQUET_NAME))
 
 
 def join(base: str, relative: str) -> str:
@@ -86,17 +92,17 @@ def _local(path: str) -> Location:
         folder, parent = os.path.split(folder)
         name = f"{parent}/{name}"
     if os.path.lexists(path) or not (has_braces(name) or is_glob(name)):
-        if not (os.path.lexists(path) or TAR_NAME.fullmatch(name) or FFCV_NAME.fullmatch(name)):
+        if not (os.path.lexists(path) or is_shard_name(name)):
             raise missing_folder(path)
         return Location(LocalFolder(folder), [name])
     return Location(LocalFolder(folder), expand_braces(name))
 
 
-def _remote(url: str, options: Mapping[str, Any]) -> Location:
+def _remote(url: str, options: Mapping[str, Any], is_file: bool) -> Location:
     head, tail = split_tail(url)
     protocol, _, path = head.rpartition("://")
     parts = path.split("/")
-    is_file = TAR_NAME.fullmatch(parts[-1]) or FFCV_NAME.fullmatch(parts[-1])
+    is_file = is_file or is_shard_name(parts[-1])
     varying = (at for at, part in enumerate(parts) if "{" in part or (is_glob(part) and (at or "*" in part)))
     cut = next(varying, len(parts) - 1 if is_file else len(parts))
     folder = RemoteFolder(f"{protocol}://{'/'.join(parts[:cut])}", tail, options)

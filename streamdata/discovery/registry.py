@@ -21,6 +21,7 @@ LARGEST_FILE = 4 << 20
 _BUILT_IN = Path(__file__).with_name("datasets.yaml")  # In a checkout, a link to configs/datasets.yaml.
 _SPACING = re.compile(r"(?m)(?:^|(?<=:))[ \t\xa0]+|(?<![ \t])[ \t]+(?=\r?$)")
 _EXAMPLE = "my_data: {root: my/folder}"
+_JOIN_EXAMPLE = "{table: captions.parquet, on: sha256}"
 _MIX_EXAMPLE = "mix: {weights: {cc3m: 0.7, coco: 0.3}}, the same with repeats, or a list of names"
 
 
@@ -29,6 +30,14 @@ class Mix:
     names: tuple[str, ...]
     weights: tuple[float, ...] | None = None
     repeats: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Join:
+    table: tuple[str, ...]
+    on: tuple[tuple[str, str], ...]
+    missing: str = "error"
+    prefix: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,15 @@ class Entry:
     text: str | None = None
     label: str | None = None
     mix: Mix | None = None
+    join: tuple[Join, ...] | None = None
+    where: str | None = None
+
+    @property
+    def subset(self) -> str | None:
+        """The saved subset that it names in place of shards."""
+        if self.shards and len(self.shards) == 1 and is_subset_name(self.shards[0]):
+            return self.shards[0]
+        return None
 
     @property
     def places(self) -> Places:
@@ -49,6 +67,10 @@ class Entry:
     @property
     def rule(self) -> SampleRule:
         return SampleRule.for_image(self.image)
+
+
+def is_subset_name(text: str) -> bool:
+    return text.partition("?")[0].endswith(".subset")
 
 
 def load_registry(path: str | os.PathLike[str] | None = None) -> dict[str, Entry]:
@@ -105,8 +127,10 @@ def _add(entries: dict[str, Entry], data: bytes, shown: str) -> None:
             changes[key] = None if value is None else _READERS.get(key, _text)(value, f"{where}.{key}")
         base = entries.get(name, Entry()) if not changes.get("mix") else Entry()
         entry = entries[name] = replace(base, **changes)
-        if entry.mix and entry != Entry(mix=entry.mix, length=entry.length):
-            raise ConfigError(f"{where}: a mix takes only length. Give the other keys to the entries that it names.")
+        if entry.mix and entry != Entry(mix=entry.mix, length=entry.length, join=entry.join, where=entry.where):
+            raise ConfigError(
+                f"{where}: a mix takes only length, join and where. Give the other keys to the entries that it names."
+            )
         if not (entry.root or entry.shards or entry.mix):
             raise ConfigError(f"{where}: an entry needs root, shards or mix, such as {_EXAMPLE}")
 
@@ -163,4 +187,27 @@ def _mix(value: Any, where: str) -> Mix:
     raise ConfigError(f"{where} should be {_MIX_EXAMPLE}.")
 
 
-_READERS: dict[str, Any] = {"shards": _texts, "length": _length, "image": _image, "mix": _mix}
+def _joins(value: Any, where: str) -> tuple[Join, ...]:
+    return tuple(_join(item, where) for item in (value if isinstance(value, list) else [value]))
+
+
+def _join(value: Any, where: str) -> Join:
+    keys = {str(key).lower(): inner for key, inner in value.items()} if isinstance(value, dict) else {}
+    known = [field.name for field in fields(Join)]
+    for key in keys.keys() - set(known):
+        raise ConfigError(f"{where}: there is no key {key!r}. {suggest(key, known)}")
+    if not keys.get("table") or not keys.get("on"):
+        raise ConfigError(f"{where} should be {_JOIN_EXAMPLE}, or a list of such.")
+    on = keys["on"] if isinstance(keys["on"], dict) else {_text(keys["on"], f"{where}.on"): keys["on"]}
+    missing = _text(keys.get("missing") or "error", f"{where}.missing").lower()
+    if missing not in ("error", "drop", "keep"):
+        raise ConfigError(f"{where}.missing is error, drop or keep, not {missing!r}.")
+    return Join(
+        table=_texts(keys["table"], f"{where}.table"),
+        on=tuple((str(ours), _text(theirs, f"{where}.on")) for ours, theirs in on.items()),
+        missing=missing,
+        prefix=_text(keys.get("prefix") or "", f"{where}.prefix"),
+    )
+
+
+_READERS: dict[str, Any] = {"shards": _texts, "length": _length, "image": _image, "join": _joins, "mix": _mix}

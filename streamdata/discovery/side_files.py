@@ -33,6 +33,7 @@ class SideFiles:
         self.claims: dict[str, Claim] = {}
         self.promised: dict[str, str] = {}  # Shards that should be there, and the file that says so.
         self.splits: dict[str, list[str]] = defaultdict(list)
+        self.labels: dict[str, str] = {}  # The place of the label, for shards where a side file names one.
         # Each is a round trip, so all are asked for at once.
         withins = [directory + "/" if directory else "" for directory in sorted(directories)]
         names = [CLASS_NAMES, TEMPLATES, *(within + name for within in withins for name in _IN_ANY_DIRECTORY)]
@@ -60,6 +61,8 @@ class SideFiles:
 
         needed = {}  # The shard of each file.
         for shard in shards:
+            if shard.endswith(".parquet"):  # Its own footer counts it.
+                continue
             name = shard.removesuffix(".tar") + STATS
             is_counted = shard in self.stored or shard in self.claims
             if not is_counted and (self._listing is None or name in self._listing):
@@ -121,6 +124,8 @@ class SideFiles:
                 shards = [f"{within}{shard}" for shard in info["filenames"]]
                 self.splits[split] += shards
                 self.promised.update(dict.fromkeys(shards, within + name))
+                if info.get("alt_label") and isinstance(info["alt_label"], str):
+                    self.labels.update(dict.fromkeys(shards, f".json:{info['alt_label']}"))
                 counts = info.get("shard_lengths")
                 for shard, count in zip(shards, counts if isinstance(counts, list) else ()):
                     self._claim(shard, _count(count), within + name)

@@ -87,7 +87,9 @@ def write_ffcv_dataset(
     kernel.warn_if_slow()
     cpus = host.usable_cpus()
     workers = cpus if num_workers == -1 else min(whole_number("num_workers", num_workers), cpus)  # -1 as in FFCV.
-    if remote is not None and indices is None:
+    if remote is not None and not isinstance(remote, str | os.PathLike):
+        remote = list(remote)
+    if remote is not None and indices is None and Catalog(None, None, storage_options).takes_whole_shards(remote):
         feed = feed_of_shards(remote, Catalog(None, None, storage_options), cache_or_default(cache))
     else:
         source = dataset if remote is None else open_dataset(remote, storage_options=storage_options, cache=cache)

@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
 from streamdata.datasets.dataset import Dataset, blend_of
-from streamdata.datasets.reading import BoundShard, Row, read_rows
+from streamdata.datasets.reading import Row, read_rows
 from streamdata.datasets.source import Source
 from streamdata.discovery.catalog import Catalog, PathLike
 from streamdata.discovery.listing import list_shards
@@ -20,7 +20,10 @@ from streamdata.errors import MissingFieldError
 from streamdata.export.folders import ClassFolders
 from streamdata.export.items import IMAGE_ERRORS, Loaded, as_pair, bytes_held, read_once, undecodable
 from streamdata.export.parallel import chunked, map_in_order
+from streamdata.formats.sources import Places
 from streamdata.order.hashing import Purpose, hash_words
+from streamdata.shards.bound import BoundShard
+from streamdata.shards.shard import Shard
 from streamdata.storage.cache import Cache
 from streamdata.workers.seeding import generators_restored, seed_generators
 
@@ -68,15 +71,16 @@ def feed_of(dataset: Any, indices: Sequence[int] | None) -> Feed:
 def feed_of_shards(remote: PathLike | Iterable[PathLike], catalog: Catalog, cache: Cache) -> Feed:
     """Counts each shard only when its turn is near, so that it is downloaded once, however small the cache."""
     shards = [
-        BoundShard.of(found.shard(name, entry.rule, cache), entry.places)
+        (found.shard(name, entry.rule, cache), found.places(name, entry.places))
         for entry in catalog.plain_entries(remote)
         for found in (list_shards(location, entry.split) for location in catalog.locations(entry))
         for name in found.names
     ]
 
-    def counted(bound: BoundShard) -> BoundShard:
-        bound.shard.scan()
-        return bound
+    def counted(placed: tuple[Shard, Places]) -> BoundShard:
+        shard, places = placed
+        shard.scan()
+        return BoundShard.of(shard, places)
 
     ready = map_in_order(ThreadPoolExecutor(_SHARDS_AHEAD), counted, shards, _SHARDS_AHEAD)
     return Feed(((bound, row) for bound in ready for row in range(bound.shard.count)), _load_rows, None)

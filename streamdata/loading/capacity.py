@@ -55,6 +55,8 @@ def _cached_sources(schedule: Schedule) -> dict[int, Source]:
     cached = {}
     for number, source in enumerate(schedule.blend.sources):
         is_read_by_range = schedule.by_range and all(shard.has_offsets for shard in source.shards)
+        if not is_read_by_range and source.selection is not None:
+            is_read_by_range = schedule.blend.sparse_shards().issuperset(source.shards)
         if source.uses_cache and schedule.blend.quotas[number] and not is_read_by_range:
             cached[number] = source
     return cached

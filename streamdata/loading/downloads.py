@@ -110,7 +110,8 @@ class Downloads:
     def _shards_of(self, turn: int) -> list[Shard]:
         schedule, step = self._turns[turn]
         spec = schedule.spec(step)
-        shards = schedule.blend.shards_of(spec.samples)
+        sparse = schedule.blend.sparse_shards()
+        shards = [shard for shard in schedule.blend.shards_of(spec.samples) if shard not in sparse]
         return [shard for shard in shards if shard.file.uses_cache and not (spec.by_range and shard.has_offsets)]
 
     def _fetch(self, shard: Shard, download: _Download) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.reading import BoundShard, read_records
+from streamdata.datasets.reading import read_records
 from streamdata.errors import SampleError
 from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.images import StoredImage
@@ -21,6 +21,7 @@ from streamdata.formats.sources import Source, look_up, name_of
 from streamdata.imaging.geometry import Sizes
 from streamdata.imaging.headers import read_headers
 from streamdata.order.hashing import Ints
+from streamdata.shards.bound import BoundShard
 from streamdata.shards.index import table_path
 from streamdata.shards.shard import Shard
 from streamdata.shards.tar import BLOCK

@@ -103,6 +103,7 @@ class Job:
     def __init__(self, blend: Blend, recipe: Recipe) -> None:
         self.blend = blend
         self.recipe = recipe
+        self._sparse_shards = blend.sparse_shards()
         self.outputs = recipe.outputs
         self.kernel_outputs = [number for number, output in enumerate(self.outputs) if output.image_transform]
         self.python_outputs = [
@@ -141,7 +142,9 @@ class Job:
 
     def read(self, spec: BatchSpec, usage: Usage) -> list[Record]:
         with usage.timing("read"), traffic.reported_to(usage.add_download):
-            records = read_records(self.blend.rows(spec.samples), self._stored_sources, by_range=spec.by_range)
+            records = read_records(
+                self.blend.rows(spec.samples), self._stored_sources, by_range=spec.by_range, sparse=self._sparse_shards
+            )
         usage["bytes_read"] += sum(record.size for record in records)
         return records
 

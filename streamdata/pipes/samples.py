@@ -3,15 +3,16 @@
 import io
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.reading import BoundShard, read_records
+from streamdata.datasets.reading import Record, read_records
 from streamdata.datasets.source import Source
 from streamdata.errors import DataError, MissingFieldError, SampleError
-from streamdata.formats.sources import EVERY_MEMBER, Places
+from streamdata.formats.sources import EVERY_MEMBER, Places, convert, look_up
 from streamdata.loading import ordering
 from streamdata.loading.bad_samples import BadSampleLog
 from streamdata.loading.schedule import plan_epoch
@@ -20,6 +21,7 @@ from streamdata.order.hashing import Ints
 from streamdata.order.settings import Order
 from streamdata.pipes.paths import ListedPath
 from streamdata.pipes.request import Request
+from streamdata.shards.bound import BoundShard
 from streamdata.shards.counting import count_samples
 from streamdata.shards.table import SampleRule
 
@@ -54,6 +56,7 @@ class SampleReader:
                     if not record.error:
                         item = Item(__key__=key, **dict(zip(extensions, map(io.BytesIO, record.members))))
                         item.places = bound.places
+                        _add_caption_from_column(item, record)
                         yield item
 
     def report_bad(self, item: Any, error: SampleError) -> None:
@@ -88,6 +91,16 @@ class OpenShards:
         count_samples(paths[0].found.folder, shards)
         for path, shard in zip(paths, shards):
             self._shards[str(path)] = BoundShard.of(shard, Places())
+
+
+def _add_caption_from_column(item: Item, record: Record) -> None:
+    """It takes the shape of a member, under the column's name."""
+    assert record.row
+    bound, row = record.row
+    column = bound.column_for("text")
+    if column and look_up(("text",), record.entry.members, bound.places).readers == (None,):
+        with suppress(SampleError):
+            item[f".{column}"] = io.BytesIO(convert("text", bound.value(column, row)).encode())
 
 
 def _samples_for(blend: Blend, request: Request) -> Iterator[Ints]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.datasets.dataset import Dataset, blend_of
+from streamdata.datasets.dataset import Dataset
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import PathLike
 from streamdata.errors import DataError
@@ -118,8 +118,7 @@ class ImagenetFfcvDataModule(LightningDataModule):
     @cached_property
     def _train_and_validation(self) -> tuple[Dataset, Dataset]:
         data = self._exported(self._train_folders)
-        [shard] = blend_of(data).shards
-        labels = shard.column("label")
+        labels = data.column("label").to_numpy()
         counts = np.bincount(labels)
         if small := [at for at, count in enumerate(counts) if 0 < count <= self._held_out]:
             folder = self._train_folders.root / self._train_folders.classes[small[0]]

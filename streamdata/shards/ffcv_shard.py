@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.errors import ShardError
 from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.sources import Places
 from streamdata.order.cycles import Layout
@@ -53,11 +52,15 @@ class FfcvShard(Shard):
     def stems(self) -> Iterator[str]:
         return map(str, range(self.count))
 
-    def column(self, name: str) -> Any:
-        field = self.contents().fields[name]
-        if field.kind not in (Kind.INT, Kind.FLOAT):
-            raise KeyError(name)
-        return np.array(field.cells)
+    def column_names(self) -> list[str]:
+        return [name for name, field in self.contents().fields.items() if field.kind in (Kind.INT, Kind.FLOAT)]
+
+    def read_columns(self, names: Sequence[str]) -> Any:
+        table: Any = super().read_columns(names)
+        for name in self.column_names():
+            if name in names:
+                table = table.append_column(name, [np.array(self.contents().fields[name].cells)])
+        return table
 
     def layout(self) -> Layout:
         contents = self.contents()
@@ -67,10 +70,7 @@ class FfcvShard(Shard):
 
     def confirm_unchanged(self) -> None:
         """Raw pixels from the wrong file would pass for an image, so a new export must be noticed."""
-        file = self.file
-        with file.with_shard_context():
-            if not file.folder.is_remote and file.folder.stamp(file.name) != file.stamp:
-                raise ShardError(f"{file.shown} changed while it was in use.", "Open it again.")
+        self.file.confirm_unchanged()
 
     def contents(self) -> FfcvFile:
         if self._parsed is None:

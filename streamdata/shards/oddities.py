@@ -1,4 +1,4 @@
-"""Saying what was left out of some tars, with a count and an example."""
+"""Saying what was left out of some shards, with a count and an example."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -21,6 +21,7 @@ class Oddities:
         # Lists, so that several threads can add to them.
         self._left_out: list[_LeftOut] = []
         self._unterminated: list[str] = []
+        self._rows_without_image: dict[str, int] = {}
 
     def add(self, shard: str, table: Table) -> None:
         if not table.is_terminated:
@@ -29,6 +30,10 @@ class Oddities:
         if left_out:
             example = f"{shard}/{next(table.left_out())}" if table.version > 1 else shard
             self._left_out.append(_LeftOut(left_out, example, table.counts.members_without_image))
+
+    def add_rows_without_image(self, shard: str, count: int) -> None:
+        if count:
+            self._rows_without_image[shard] = count
 
     def messages(self, where: str) -> dict[str, str]:
         """By topic."""
@@ -42,6 +47,11 @@ class Oddities:
             messages["left out"] = (
                 f"{where} has {groups:,} group(s) of files with no image, which are not samples, such "
                 f"as {example}. {explain(members)} `streamdata check` lists them."
+            )
+        if self._rows_without_image:
+            messages["rows left out"] = (
+                f"{where} has {sum(self._rows_without_image.values()):,} row(s) without the bytes of an image, which "
+                f"are not samples, such as in {min(self._rows_without_image)}. To load them, pass image=False."
             )
         if self._unterminated:
             others = len(self._unterminated) - 1

@@ -4,13 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from streamdata.formats.sources import Places
 from streamdata.order.cycles import Layout
 from streamdata.shards.oddities import Oddities
+from streamdata.shards.table import SampleRule
+from streamdata.storage.files import digest
 from streamdata.storage.spans import Span
 from streamdata.storage.stored_file import StoredFile
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 UNCOUNTED = -1
 
@@ -40,7 +45,7 @@ class Inspection:
 
 
 class Shard(ABC):
-    """One file: its rows, and their members' bytes. It knows nothing of decoding, order or ranks.
+    """One file: its rows, their members' bytes, and its columns. It knows nothing of decoding, order or ranks.
 
     Reading takes three steps, so that the bytes of many rows of many shards can be fetched in one go:
     `entry` says what members a row has, `locate` where some of them lie, and `unpack` takes those bytes.
@@ -54,6 +59,7 @@ class Shard(ABC):
     is_skipped = False
     is_counted = True  # False for a skipped shard whose count is only a stand-in for the unknown.
     grouping = 2  # The version of the rules by which members make rows: see `grouping.py`.
+    rule = SampleRule()  # Which of its rows are samples.
     usual_places = Places()  # Where the file itself says that images and labels are.
     typed_members: tuple[str, ...] = ()  # The bare names that every row has.
 
@@ -85,6 +91,20 @@ class Shard(ABC):
         """Whether rows can be located without fetching the whole file."""
         return False
 
+    @property
+    def fingerprint(self) -> str:
+        """Tells its samples from others, wherever the file is copied to. Empty if that is not at hand."""
+        return digest(self.size, self.count)
+
+    @property
+    def columns_version(self) -> object:
+        """Changes whenever its columns may have."""
+        return self.file.stamp, self.rule
+
+    @property
+    def class_names(self) -> list[str] | None:
+        return None
+
     def key(self, row: int) -> str:
         return self.entry(row).key
 
@@ -106,9 +126,23 @@ class Shard(ABC):
         """`find_count`, whatever it takes, and without a word of what is odd."""
         self.find_count(Effort.SCAN, Oddities())
 
-    def column(self, name: str) -> Any:
-        """A typed member's value in every row, as an array."""
-        raise KeyError(name)
+    def learn_fingerprint(self) -> None:
+        if not self.is_count_certain:
+            self.scan()
+
+    def column_names(self) -> list[str]:
+        """Its own, apart from `stem`."""
+        return []
+
+    def read_columns(self, names: Sequence[str]) -> "pa.Table | None":
+        """Those of them that it has, with a row for each of its own. None if they can no longer be known."""
+        import pyarrow as pa
+
+        from streamdata.formats import arrow
+
+        if "stem" in names:
+            return pa.table({"stem": pa.array(list(self.stems()), pa.string())})
+        return arrow.no_columns(self.count)
 
     def inspect(self) -> Inspection:
         """Checks the whole file against its count."""

@@ -7,12 +7,13 @@ and a `SampleRule` says which are samples. A *section* is any further named byte
 those that it does not know. Version 1 had only the groups with an image, and no sections.
 """
 
+import hashlib
 import json
 import os
 import struct
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,7 @@ class SampleRule:
     needs_image: bool = True
     image_member: str | None = None  # An extension, in lower case, that counts as an image beside the usual ones.
     grouping: int = grouping.VERSION
+    named_image: str | None = field(default=None, compare=False)  # As an extension in lower case, usual or not.
 
     @classmethod
     def for_image(cls, image: str | bool | None) -> "SampleRule":
@@ -49,7 +51,7 @@ class SampleRule:
             return cls(needs_image=image is not False, grouping=version)
         extension = "." + image.lower().lstrip(".")
         is_usual = image_among((extension,)) is not None
-        return cls(image_member=None if is_usual else extension, grouping=version)
+        return cls(image_member=None if is_usual else extension, grouping=version, named_image=extension)
 
     @property
     def is_usual(self) -> bool:
@@ -69,6 +71,7 @@ class Counts(NamedTuple):
     with_image_in_grouping_1: int
     without_image: int
     members_without_image: dict[str, int]  # How many of the groups without an image have each extension.
+    fingerprint: str = ""  # Of the stems and the members' sizes, by which a saved subset knows its data.
 
     def under(self, rule: SampleRule) -> int:
         if not rule.needs_image:
@@ -109,6 +112,11 @@ class Table:
     def member(self, number: int) -> tuple[int, int]:
         """Its offset and size."""
         return _MEMBER.unpack_from(self.data, self._members_at + number * _MEMBER.size)
+
+    def raw_stems(self) -> tuple[np.ndarray, memoryview, memoryview | None]:
+        """Where each group's stem starts, and last where they end; the stems; and the samples' groups, unless all."""
+        rows = np.frombuffer(self.data, "<u4", 3 * (self._groups + 1), self._groups_at).reshape(-1, 3)
+        return rows[:, 0].astype(np.int32), self.data[self._stems_at : self._sections_at], self._sample_groups
 
     def left_out(self) -> Iterator[str]:
         """The name of the first member of each group that is no sample."""
@@ -191,7 +199,9 @@ def _encode(groups: list[Group], archive: Archive, stamp: Stamp, first_grouping:
         stems += stem.encode(errors="surrogateescape")
     rows.append(_GROUP.pack(len(stems), len(members), 0))
 
-    counts = _count(list(shapes), Counter(shape_of_each))
+    sizes = np.frombuffer(b"".join(members), np.uint8).reshape(-1, _MEMBER.size)[:, 8:]
+    fingerprint = hashlib.blake2b(stems + sizes.tobytes(), digest_size=8).hexdigest()
+    counts = _count(list(shapes), Counter(shape_of_each))._replace(fingerprint=fingerprint)
     sections = {}
     if first_grouping is not None:
         counts = counts._replace(with_image_in_grouping_1=first_grouping.samples)

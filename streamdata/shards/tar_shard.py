@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from streamdata.errors import SampleError, ShardError, warn
 from streamdata.shards import index, tar
+from streamdata.shards.beside import ParquetBeside
 from streamdata.shards.oddities import Oddities
 from streamdata.shards.shard import UNCOUNTED, Effort, Entry, Inspection, Shard
 from streamdata.shards.stored_index import IndexReplaced, StoredIndex
@@ -32,8 +33,11 @@ class Claim(NamedTuple):
 class TarShard(Shard):
     is_tar = True
 
-    def __init__(self, file: StoredFile, rule: SampleRule, stored: StoredIndex | None, claim: Claim | None) -> None:
+    def __init__(
+        self, file: StoredFile, rule: SampleRule, stored: StoredIndex | None, claim: Claim | None, beside: ParquetBeside
+    ) -> None:
         self.file = file
+        self._beside = beside
         self.rule = rule
         self.stored = stored if stored and stored.rows[file.name].can_serve(rule) else None
         self.claim = claim
@@ -61,6 +65,16 @@ class TarShard(Shard):
     @property
     def has_offsets(self) -> bool:
         return self.stored is not None and self.stored.rows[self.file.name].is_plain
+
+    @property
+    def fingerprint(self) -> str:
+        return self._counts.fingerprint if self._counts else ""
+
+    @property
+    def columns_version(self) -> object:
+        beside = self._beside.stamp
+        stems = self.fingerprint if beside and self.stored else None  # Which spares a request.
+        return stems or self.file.stamp, beside, self.rule, self.grouping
 
     def entry(self, row: int) -> Entry:
         stem, extensions, first_member = (self._table or self.table()).sample(row)
@@ -92,6 +106,18 @@ class TarShard(Shard):
         table = self.known_table()
         for row in range(self.count):
             yield table.sample(row)[0]
+
+    def column_names(self) -> list[str]:
+        from streamdata.shards import tar_columns
+
+        if self._beside.file:
+            return tar_columns.names_beside(self._beside.file)
+        return tar_columns.json_columns(self).column_names
+
+    def read_columns(self, names: Sequence[str]) -> Any:
+        from streamdata.shards import tar_columns
+
+        return tar_columns.read_columns(self.known_table(), self._beside.file, names, self)
 
     def find_count(self, effort: Effort, oddities: Oddities) -> None:
         if effort == Effort.LOOK_UP:

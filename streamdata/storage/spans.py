@@ -2,11 +2,12 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from streamdata.errors import ShardError
-from streamdata.storage import descriptors
+from streamdata.storage import cancellation, descriptors, traffic
 from streamdata.storage.files import again_if_stale
 from streamdata.storage.stored_file import StoredFile
 
@@ -23,29 +24,40 @@ except ImportError:
 
 Span = tuple[StoredFile, int, int]  # File, offset and size.
 
-# Reading across a gap this small is cheaper than a second request.
+# Reading across a gap this small is cheaper than a second request. Of a sparse subset, only the gaps within
+# a sample are read: those between samples would add up to the whole shard.
 _LARGEST_GAP = 64 << 10
+_LARGEST_GAP_IF_SPARSE = 4 << 10
+_REQUESTS_AT_ONCE = 32
 
 
-def read_spans(spans: Sequence[Span], *, by_range: set[StoredFile]) -> list[memoryview]:
-    """Files in `by_range` are remote, and are not downloaded whole for this."""
+def read_spans(
+    spans: Sequence[Span], *, by_range: Set[StoredFile], sparse: Set[StoredFile] = frozenset()
+) -> list[memoryview]:
+    """Files in `by_range` or `sparse` are remote, and are not downloaded whole for this."""
     blobs = _read_what_is_at_hand(spans)
     unread: dict[StoredFile, list[int]] = defaultdict(list)
     for place, blob in enumerate(blobs):
         if blob is None:
             unread[spans[place][0]].append(place)
+
+    found: dict[int, bytes] = {}
+    runs: list[list[int]] = []
     for file, places in unread.items():
         places.sort(key=lambda place: spans[place][1])
-        pieces = [spans[place][1:] for place in places]
-        if file in by_range and not os.path.exists(file.cache_entry.path):
-            found = _request(file, pieces)
+        if (file in by_range or file in sparse) and not os.path.exists(file.cache_entry.path):
+            runs += _runs(spans, places, _LARGEST_GAP_IF_SPARSE if file in sparse else _LARGEST_GAP)
         else:
             descriptors.forget(file.path)  # It may be of a file that has been replaced since.
-            found = again_if_stale(partial(_read, file, pieces))
-        for place, data in zip(places, found):
-            if len(data) < spans[place][2]:
-                raise ShardError.of(file.shown, "is cut off: it is shorter than when it was indexed")
-            blobs[place] = memoryview(data)
+            found.update(zip(places, again_if_stale(partial(_read, file, [spans[place][1:] for place in places]))))
+    for run, pieces in zip(runs, _request_all([[spans[place] for place in run] for run in runs])):
+        found.update(zip(run, pieces))
+
+    for place, data in found.items():
+        file, _, size = spans[place]
+        if len(data) < size:
+            raise ShardError.of(file.shown, "is cut off: it is shorter than when it was indexed")
+        blobs[place] = memoryview(data)
     return blobs  # type: ignore[return-value]
 
 
@@ -68,16 +80,42 @@ def _read(file: StoredFile, pieces: list[tuple[int, int]]) -> list[bytes]:
         return [os.pread(local.fileno(), size, offset) for offset, size in pieces]
 
 
-def _request(file: StoredFile, pieces: list[tuple[int, int]]) -> list[bytes]:
-    runs: list[list[tuple[int, int]]] = []
-    for offset, size in pieces:
-        if not runs or offset > sum(runs[-1][-1]) + _LARGEST_GAP:
+def _runs(spans: Sequence[Span], places: list[int], largest_gap: int) -> list[list[int]]:
+    """Those of one file that one request can fetch together."""
+    runs: list[list[int]] = []
+    end = 0
+    for place in places:
+        _, offset, size = spans[place]
+        if not runs or offset > end + largest_gap:
             runs.append([])
-        runs[-1].append((offset, size))
-    blobs = []
-    for run in runs:
-        start, stop = run[0][0], max(map(sum, run))
-        with file.with_shard_context():
-            data = b"".join(file.folder.chunks(file.name, start, stop, expect=file.stamp))
-        blobs += [data[offset - start : offset - start + size] for offset, size in run]
-    return blobs
+        runs[-1].append(place)
+        end = max(end, offset + size)
+    return runs
+
+
+def _request_all(runs: list[list[Span]]) -> list[list[bytes]]:
+    """Each request mostly waits, so many are made at once."""
+    if len(runs) < 2:
+        return [_request(run) for run in runs]
+    sizes: list[int] = []
+
+    def request(run: list[Span]) -> list[bytes]:
+        with traffic.reported_to(sizes.append):
+            return _request(run)
+
+    stopped = cancellation.new_signal(within_current=True)
+    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "streamdata-range", cancellation.watch, (stopped,))
+    try:
+        return list(pool.map(request, runs))
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
+        traffic.report(sum(sizes))
+
+
+def _request(run: list[Span]) -> list[bytes]:
+    file, start, _ = run[0]
+    stop = max(offset + size for _, offset, size in run)
+    with file.with_shard_context():
+        data = b"".join(file.folder.chunks(file.name, start, stop, expect=file.stamp))
+    return [data[offset - start : offset - start + size] for _, offset, size in run]

@@ -85,6 +85,12 @@ class StoredFile:
             problem = f"cannot be read: {error.strerror or error}"
             raise ShardError.of(self.shown, problem, "Check the file and its disk") from error
 
+    def confirm_unchanged(self) -> None:
+        """A remote file needs no look: each request for it names the version."""
+        with self.with_shard_context():
+            if not self.folder.is_remote and self.folder.stamp(self.name) != self.stamp:
+                raise ShardError(f"{self.shown} changed while it was in use.", "Open it again.")
+
     def _plain_chunks(self) -> Generator[bytes, None, None]:
         with closing(self._stored_chunks()) as stored:
             yield from inflate(stored, self.shown)

@@ -1,0 +1,67 @@
+"""DuckDB, set up to give the same result on every rank, and to load no code."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+
+from streamdata.storage.files import cache_home, make_cache_folder
+
+MEMORY_LIMIT = "1200MB"  # Past it, DuckDB spills to the cache's disk.
+
+_MOST_THREADS = 8  # Each needs a share of the memory.
+
+
+class Engine:
+    def __init__(self, connection: duckdb.DuckDBPyConnection, scratch: Path) -> None:
+        self.connection = connection
+        self.scratch = scratch  # A folder that goes when the work is done.
+
+    def rows(self, query: str) -> list[tuple[object, ...]]:
+        return self.connection.sql(query).fetchall()
+
+
+@contextmanager
+def engine(*, reads_files: bool) -> Iterator[Engine]:
+    """Without `reads_files`, it sees nothing but the tables that are registered with it."""
+    parent = cache_home() / "scratch"
+    make_cache_folder(parent)
+    with tempfile.TemporaryDirectory(dir=parent) as scratch:
+        settings = {
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "memory_limit": MEMORY_LIMIT,
+            "temp_directory": f"{scratch}/spill",
+        }
+        with duckdb.connect(config=settings) as connection:  # type: ignore[arg-type]
+            [(threads,)] = connection.sql("SELECT current_setting('threads')").fetchall()
+            for setting in (
+                f"threads = {min(threads, _MOST_THREADS)}",
+                "TimeZone = 'UTC'",
+                "Calendar = 'gregorian'",
+                "enable_progress_bar = false",
+                "python_enable_replacements = false",
+            ):
+                connection.sql(f"SET {setting}")
+            if not reads_files:
+                connection.sql("SET enable_external_access = false")
+            connection.sql("SET lock_configuration = true")
+            yield Engine(connection, Path(scratch))
+
+
+def quoted(name: str) -> str:
+    """A column's name in a query."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: object) -> str:
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+def cause_of(error: Exception) -> str:
+    """DuckDB's message, without its copy of our query and its advice on its own options."""
+    message = re.split(r"\n\s*\n|\nLINE \d|Possible (?:fixes|Solution)|\n\tCandidate", str(error))[0]
+    return " ".join(re.sub(r"^[\w ]+ Error: ", "", message).split()).rstrip(".")[:500]

@@ -1,0 +1,153 @@
+"""The expression of a `where`. A registry may come from someone else, so it is checked before it runs.
+
+It must be one SQL expression over one row, and may call only functions that give the same result on every rank.
+"""
+
+import json
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamdata.columns.engine import Engine, cause_of, literal
+from streamdata.errors import ConfigError, suggest
+
+LONGEST = 100_000
+
+_FUNCTIONS = frozenset(
+    """
+    + - * / // % ** ^ & | ~ << >> || ~~ !~~ ~~* !~~* ~~~ ^@ -> ->> && @> <@
+    abs ceil ceiling floor round trunc sign sqrt cbrt pow power exp ln log log2 log10 mod pi sin cos tan atan atan2
+    least greatest isnan isinf isfinite xor bit_count hash md5 sha1 sha256 hex if ifnull nullif coalesce
+    length len strlen char_length lower upper lcase ucase trim ltrim rtrim left right lpad rpad reverse repeat
+    substr substring concat concat_ws replace translate strip_accents nfc_normalize ascii unicode chr
+    contains starts_with ends_with prefix suffix instr strpos position like_escape ilike_escape not_like_escape
+    not_ilike_escape split_part string_split str_split split string_split_regex regexp_split_to_array
+    regexp_matches regexp_full_match regexp_extract regexp_extract_all regexp_replace
+    levenshtein jaccard jaro_winkler_similarity
+    list_value list_contains list_has list_has_any list_has_all list_position list_extract list_slice list_filter
+    list_transform list_apply list_min list_max list_sum list_avg list_sort list_unique array_length array_contains
+    array_to_string list_dot_product list_cosine_similarity list_distance row struct_pack struct_extract
+    json_extract json_extract_string json_array_length json_contains json_valid
+    year month day hour date_part date_diff date_trunc make_date strptime try_strptime strftime epoch
+    """.split()  # noqa: SIM905
+)
+_PARTS = frozenset(
+    {"BETWEEN", "CASE", "CAST", "COLLATE", "COLUMN_REF", "COMPARISON", "CONJUNCTION", "CONSTANT", "FUNCTION"}
+    | {"LAMBDA", "OPERATOR", "TYPE"}
+)
+_SELECT = "SELECT "
+
+
+class Expression:
+    """Raises `ConfigError`, with the place, unless the text is a fit expression over these columns."""
+
+    def __init__(self, text: str, columns: Collection[str], engine: Engine) -> None:
+        self._text = text
+        self._engine = engine
+        if len(text) > LONGEST:
+            raise ConfigError(
+                f"The filter is past the limit of {LONGEST:,} characters.", "For a list, use select_keys."
+            )
+        parts = list(_parts_of(self._parse()))
+        for part in parts:
+            self._check(part)
+        self.columns = self._columns_in(parts, columns)
+
+    def evaluate(self, table: pa.Table) -> NDArray[np.bool_]:
+        """For each row, whether it is true. As in SQL, it is not where an empty value leaves that open."""
+        connection = self._engine.connection
+        connection.register("samples", table if table.num_columns else pa.table({"row": pa.nulls(len(table))}))
+        try:
+            result = connection.sql(f"{_SELECT}({self._text}\n) FROM samples").to_arrow_table().column(0)
+        except duckdb.Error as error:
+            types = ", ".join(f"{field.name} is {field.type}" for field in table.schema)
+            raise self._error(cause_of(error), None, f"Here, {types}." if types else "Correct it.") from None
+        finally:
+            connection.unregister("samples")
+        if result.null_count == len(result):
+            return np.zeros(len(result), bool)
+        if result.type != pa.bool_():
+            raise self._error(f"it gives {result.type}, not true or false", None, "Compare it: similarity > 0.3")
+        return result.fill_null(False).to_numpy()
+
+    def _parse(self) -> dict[str, Any]:
+        [(serialized,)] = self._engine.rows(f"SELECT json_serialize_sql({literal(_SELECT + self._text)})")
+        tree = json.loads(str(serialized))
+        example = "Write one SQL expression, such as: similarity > 0.3 AND caption != ''"
+        if tree["error"]:
+            raise self._error(tree["error_message"], tree.get("position"), example)
+        [first, *others] = [statement["node"] for statement in tree["statements"]]
+        clauses = ("modifiers", "where_clause", "group_expressions", "having", "qualify", "sample")
+        is_one_expression = not others and len(first.get("select_list", ())) == 1 and not any(map(first.get, clauses))
+        if not is_one_expression or first["from_table"]["type"] != "EMPTY" or first["select_list"][0]["alias"]:
+            raise self._error("it is more than one expression", None, example)
+        return first["select_list"][0]
+
+    def _check(self, part: dict[str, Any]) -> None:
+        place = part.get("query_location")
+        if part["class"] not in _PARTS:
+            what = part["class"].lower().replace("_", " ")
+            raise self._error(f"it has a {what}", place, "A filter sees the columns of one sample, and nothing else.")
+        if part["class"] != "FUNCTION":
+            return
+        name = part["function_name"].lower()
+        if part.get("schema", "") not in ("", "main"):
+            raise self._error(f"it calls {name} as a method", place, f"Write {name}({part['schema']}, ...).")
+        if name not in _FUNCTIONS:
+            known = [function for function in _FUNCTIONS if function.isidentifier()]
+            remedy = "For a share that is the same on every rank, use: hash(stem) % 100 < 10"
+            raise self._error(
+                f"{name} is not a function that a filter may call",
+                place,
+                remedy if name == "random" else suggest(name, known),
+            )
+
+    def _columns_in(self, parts: list[dict[str, Any]], columns: Collection[str]) -> list[str]:
+        by_lower_case = {name.lower(): name for name in columns}  # SQL does not mind the case.
+        variables: set[str] = set()
+        for part in parts:
+            if part["class"] == "LAMBDA" and part.get("syntax_type") != "SINGLE_ARROW":
+                variables.update(
+                    inner["column_names"][0] for inner in _parts_of(part["lhs"]) if "column_names" in inner
+                )
+
+        used = {}
+        for part in parts:
+            if part["class"] != "COLUMN_REF":
+                continue
+            name = part["column_names"][0]
+            if name in columns:
+                used[name.lower()] = name
+            elif name.lower() in by_lower_case:
+                used[name.lower()] = by_lower_case[name.lower()]
+            elif name not in variables or name.lower().startswith(("current_", "local")):  # Such as current_date.
+                remedy = f"The columns are {', '.join(columns)}. A text needs 'single quotes'."
+                raise self._error(f"there is no column {name!r}", part.get("query_location"), remedy)
+        return list(used.values())
+
+    def _error(self, problem: str, place: object, remedy: str) -> ConfigError:
+        """`place` counts the bytes of the query. The caret stands under it."""
+        line = " ".join(self._text.splitlines())
+        offset = int(str(place or 0)) - len(_SELECT)
+        if not 0 <= offset <= len(line.encode()):
+            return ConfigError(f"Cannot filter by `{line:.500}`: {problem}.", remedy)
+        column = len(line.encode()[:offset].decode(errors="ignore"))
+        start = max(0, column - 60)
+        picture = f"    {line[start : column + 60]}\n    {' ' * (column - start)}^"
+        return ConfigError(f"Cannot filter, at character {column + 1}: {problem}.\n{picture}", remedy)
+
+
+def _parts_of(tree: Any) -> Iterator[dict[str, Any]]:
+    waiting = [tree]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, dict):
+            if "class" in node:
+                yield node
+            waiting += reversed(node.values())
+        elif isinstance(node, list):
+            waiting += reversed(node)

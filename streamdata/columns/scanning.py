@@ -1,0 +1,90 @@
+"""Reading columns of many shards, in the order of their rows."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pyarrow as pa
+from tqdm import tqdm
+
+from streamdata.errors import DataError, warn
+from streamdata.formats import arrow
+from streamdata.shards.bound import BoundShard
+
+_THREADS = 2
+_THREADS_ON_A_NETWORK = 16
+_ROWS_AT_ONCE = 1 << 20
+
+
+@dataclass
+class Scan:
+    """Iterating gives tables that cover whole shards. A shard that lacks a column has empty values in it."""
+
+    shards: Sequence[BoundShard]
+    names: Sequence[str]
+    purpose: str  # For the progress bar.
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        self._warn_of_downloads()
+        lacking: dict[str, list[str]] = {name: [] for name in self.names}
+        waiting: list[pa.Table] = []
+        tables = tqdm(self._read_ahead(), self.purpose, len(self.shards), unit=" shards", disable=None, delay=1)
+        for bound, table in zip(self.shards, tables, strict=True):
+            if table is None:  # A skipped shard.
+                table = arrow.no_columns(bound.shard.count)
+            elif len(table):
+                for name in lacking.keys() - set(table.column_names):
+                    lacking[name].append(bound.shard.file.shown)
+            waiting.append(table)
+            if sum(map(len, waiting)) >= _ROWS_AT_ONCE:
+                yield self.end_to_end(waiting)
+                waiting = []
+        if waiting:
+            yield self.end_to_end(waiting)
+        for name, shards in lacking.items():
+            if shards:
+                warn(f"{len(shards):,} shard(s), such as {shards[0]}, have no column {name!r}. It is empty there.")
+
+    def whole(self) -> pa.Table:
+        return self.end_to_end(list(self))
+
+    def _read_ahead(self) -> Iterator[pa.Table | None]:
+        is_on_network = any(bound.shard.file.folder.is_remote for bound in self.shards)
+        threads = _THREADS_ON_A_NETWORK if is_on_network else _THREADS
+        pool = ThreadPoolExecutor(threads, "streamdata-columns")
+        pending: deque[Future[pa.Table | None]] = deque()
+        try:
+            for bound in self.shards:
+                pending.append(pool.submit(bound.read_columns, self.names))
+                if len(pending) > 4 * threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def end_to_end(self, tables: list[pa.Table]) -> pa.Table:
+        columns = {}
+        for name in self.names:
+            pieces = []
+            for table in tables:
+                is_there = name in table.column_names
+                pieces.append(arrow.plain(table[name]) if is_there else pa.chunked_array([pa.nulls(len(table))]))
+            try:
+                columns[name] = arrow.concatenate(pieces)
+            except TypeError as types:
+                raise DataError(
+                    f"The column {name!r} is of different types in different shards: {types}.",
+                    "Open those shards as datasets of their own, and add them up after filtering.",
+                ) from None
+        return pa.table(columns) if columns else arrow.no_columns(sum(map(len, tables)))
+
+    def _warn_of_downloads(self) -> None:
+        costly = [one.shard for one in self.shards if one.shard.file.folder.is_remote and not one.shard.has_offsets]
+        if len(costly) > 100:
+            warn(
+                f"Reading the columns of {len(costly):,} shards in {costly[0].file.folder.show()} downloads each once. "
+                "For tars, a stored index with a Parquet file beside each spares that: see `streamdata index`.",
+                once_for=f"column downloads {costly[0].file.folder.identify()}",
+            )

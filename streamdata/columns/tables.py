@@ -1,0 +1,180 @@
+"""A user's table, as people really save it, made into a view that DuckDB can query."""
+
+import csv
+import re
+import shutil
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import duckdb
+
+from streamdata.columns.engine import Engine, cause_of, literal, quoted
+from streamdata.errors import ConfigError, ShardError
+from streamdata.formats.text import decode_text
+from streamdata.storage.stored_file import StoredFile
+
+LARGEST_TO_RECODE = 4 << 30
+
+_SEPARATORS = ("\t", ",", ";", "|")
+_HEAD_BYTES = 1 << 20
+_MOST_TITLE_ROWS = 50
+_LONGEST_LINE = 16 << 20
+
+
+@dataclass(frozen=True)
+class TableView:
+    name: str  # In queries.
+    shown: str
+    columns: list[str]
+    has_text_keys: bool  # Whether its keys are text only because the file has no types.
+
+
+def open_table(engine: Engine, files: Sequence[StoredFile], keys: Sequence[str]) -> TableView:
+    """The format is told by a file's content. Several files are matched up by their columns' names."""
+    shown = files[0].shown if len(files) == 1 else f"{files[0].shown} and {len(files) - 1:,} more"
+    paths = [_local_copy(file, engine.scratch / f"table-{number}") for number, file in enumerate(files)]
+    parquet = [path for path in paths if _head(path, 4) == b"PAR1"]
+    selects = []
+    has_text_keys = False
+    if parquet:
+        listed = ", ".join(map(literal, parquet))
+        selects.append(f"SELECT * FROM read_parquet([{listed}], union_by_name=true, hive_partitioning=false)")
+    for number, (file, path) in enumerate(zip(files, paths)):
+        if path not in parquet:
+            has_text_keys |= _load_text(engine, path, file.shown, keys, f"text_{number}")
+            selects.append(f"SELECT * FROM text_{number}")
+    try:
+        engine.connection.sql(f"CREATE VIEW theirs AS {' UNION ALL BY NAME '.join(selects)}")
+        columns = engine.connection.sql("FROM theirs").columns
+    except duckdb.Error as error:
+        raise unreadable(shown, error) from None
+    for key in keys:
+        if key not in columns:
+            raise _no_key(shown, key, columns)
+    return TableView("theirs", shown, list(columns), has_text_keys)
+
+
+def unreadable(shown: str, error: Exception) -> ConfigError:
+    cause = re.sub(r"""["']?/\S*/table-\d+["']?""", "the file", cause_of(error))
+    return ConfigError(f"{shown} cannot be read as a table: {cause}.", "Repair it, or save it again as Parquet.")
+
+
+def _local_copy(file: StoredFile, path: Path) -> Path:
+    """Under a name of ours, in which DuckDB can see no pattern. The cache may drop what it has, so that is copied."""
+    try:
+        with file.open() as local:
+            original = Path(file.path.decode(errors="surrogateescape"))
+            if original != file.cache_entry.path:
+                path.symlink_to(original)
+                return path
+            with open(path, "wb") as copy:
+                local.seek(0)
+                shutil.copyfileobj(local, copy)
+            return path
+    except ShardError as error:
+        raise ConfigError(error.problem, "Check the table's path.") from None
+
+
+def _head(path: Path, size: int) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(size)
+
+
+def _load_text(engine: Engine, path: Path, shown: str, keys: Sequence[str], name: str) -> bool:
+    """Loads CSV, TSV or JSON lines into a table. Returns whether the file has no types."""
+    _recode_unless_utf8(path, shown)
+    head = _head(path, _HEAD_BYTES).decode("utf-8", "ignore")
+    if head.startswith("PK\3\4"):
+        raise ConfigError(f"{shown} is a zip file or a workbook, not a table.", "Save it as CSV or Parquet.")
+    is_json = bool(re.match(r'\s*(\[\s*)?\{\s*["}]', head))
+    if is_json:
+        options = f"sample_size=-1, maximum_object_size={_LONGEST_LINE}, dateformat='none', timestampformat='none'"
+        attempts = [f"SELECT * FROM read_json({literal(path)}, {options}, hive_partitioning=false)"]
+    else:
+        attempts = _csv_queries(path, head, shown, keys)
+
+    errors = []
+    for query in attempts:
+        try:
+            engine.connection.sql(f"CREATE TABLE {name} AS {query}")
+            return not is_json
+        except duckdb.Error as error:
+            errors.append(error)
+    raise unreadable(shown, errors[0])
+
+
+def _recode_unless_utf8(path: Path, shown: str) -> None:
+    """DuckDB takes UTF-8, and without a byte order mark. `path` is our own link or copy, and is replaced."""
+    try:
+        with open(path, encoding="utf-8", newline="") as file:
+            has_mark = file.read(1) == "\ufeff"
+            while file.read(1 << 24):
+                pass
+        if not has_mark:
+            return
+    except UnicodeDecodeError:
+        pass
+    if path.stat().st_size > LARGEST_TO_RECODE:
+        raise ConfigError(f"{shown} is not plain UTF-8, and past the limit of 4 GiB for that.", "Save it as Parquet.")
+    text = decode_text(path.read_bytes(), shown)
+    path.unlink()
+    path.write_bytes(text.encode())
+
+
+def _csv_queries(path: Path, head: str, shown: str, keys: Sequence[str]) -> list[str]:
+    """Keys stay text, so that none loses its leading zeros."""
+    lines = re.split(r"\r\n?|\n", head)
+    titles, separator, header = _find_header(lines, shown, keys)
+    options = [f"delim={literal(separator)}", f"skip={titles}", "header=true", "comment=''", "sample_size=-1"]
+    options += ["auto_type_candidates=['BOOLEAN', 'BIGINT', 'DOUBLE', 'VARCHAR']", f"max_line_size={_LONGEST_LINE}"]
+    options += ["hive_partitioning=false", "types={" + ", ".join(f"{literal(key)}: 'VARCHAR'" for key in keys) + "}"]
+    cells = [cell.strip('" ') for line in lines[titles + 1 : -1] for cell in line.split(separator)]
+    if separator != "," and _has_cell(cells, r"-?\d+,\d+") and not _has_cell(cells, r"-?\d+\.\d+"):
+        options.append("decimal_separator=','")
+
+    named = [quoted(name) for name in header if name and name not in keys]
+    selected = ", ".join([*(f"nullif(trim({quoted(key)}), '') AS {quoted(key)}" for key in keys), *named])
+    quotings = ["""quote='"', escape='"'"""]
+    if separator == "\t":  # Many a TSV is plain text with tabs, where a quote is only a character.
+        quotings.append("quote='', escape=''")
+    return [
+        f"SELECT {selected} FROM read_csv({literal(path)}, {', '.join(options)}, {quoting})" for quoting in quotings
+    ]
+
+
+def _find_header(lines: list[str], shown: str, keys: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The first line that names the keys. Returns how many lines come before it, its separator, and its names."""
+    widest: list[str] = []
+    for number, line in enumerate(lines[:_MOST_TITLE_ROWS]):
+        found = []
+        for separator in _SEPARATORS:
+            names = [
+                name.strip()
+                for name in next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
+            ]
+            widest = max(widest, names, key=len)
+            if set(keys) <= set(names):
+                found.append((separator, names))
+        if found:
+            separator, names = max(found, key=lambda candidate: len(candidate[1]))
+            filled = [name.lower() for name in names if name]
+            if len(set(filled)) < len(filled):
+                raise ConfigError(f"{shown} has two columns of one name: {', '.join(names)}.", "Rename one.")
+            return number, separator, names
+    raise _no_key(shown, next((key for key in keys if key not in widest), keys[0]), widest)
+
+
+def _has_cell(cells: list[str], pattern: str) -> bool:
+    return any(re.fullmatch(pattern, cell) for cell in cells)
+
+
+def _no_key(shown: str, key: str, columns: Collection[str]) -> ConfigError:
+    names = [name[:60] for name in columns if name]
+    if not names:
+        return ConfigError(f"{shown} is empty.", "A table needs a first row that names its columns.")
+    return ConfigError(
+        f"{shown} has no column {key!r}. Its columns are {', '.join(names)}.",
+        "If the key has another name there, give both: on={ours: theirs}.",
+        command_remedy="If the key has another name there, give both: --on ours=theirs.",
+    )

@@ -1,0 +1,273 @@
+"""Filtering and joining by columns. Each result is worked out once for a node, and then mapped from the cache.
+
+Only the shards that have a selected sample are read. A filter that is cached needs neither DuckDB nor Arrow.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+
+from streamdata.datasets.blend import Blend
+from streamdata.datasets.keep_list import keep
+from streamdata.datasets.source import Source
+from streamdata.errors import ConfigError, DataError, printable, warn
+from streamdata.formats.sources import look_up
+from streamdata.order.hashing import Ints
+from streamdata.shards.bound import MATCHED, OWN_COLUMNS, BoundShard, Joined
+from streamdata.shards.counting import map_over
+from streamdata.storage.derived import derive, derived_path
+from streamdata.storage.files import digest
+from streamdata.storage.stored_file import StoredFile
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+MISSING_RULES = ("error", "drop", "keep")
+
+_EXAMPLES = 3
+
+_log = logging.getLogger("streamdata")
+
+
+class _InUse:
+    """The shards of a source that have a selected sample. Their rows, end to end, are *scanned* rows."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.numbers = source.shards_in_use()
+        self.shards = [source.bound[number] for number in self.numbers.tolist()]
+        self._starts = np.concatenate([[0], np.cumsum(source.counts[self.numbers])])
+
+    def version(self) -> str:
+        if not self.shards:
+            return ""
+        folder = self.shards[0].shard.file.folder
+        return digest(self.source.starts[self.numbers].tobytes(), *map_over(folder, _columns_version, self.shards))
+
+    def stored_numbers(self, scanned: Ints) -> Ints:
+        if self._starts[-1] == self.source.stored_samples:
+            return scanned
+        shard = np.searchsorted(self._starts, scanned, side="right") - 1
+        return scanned - self._starts[shard] + self.source.starts[self.numbers][shard]
+
+    def scanned_rows(self, indices: Ints) -> Ints:
+        numbers, rows = self.source.find(indices)
+        return self._starts[np.searchsorted(self.numbers, numbers)] + rows
+
+
+def where(blend: Blend, expression: str) -> Blend:
+    sources = [_filtered(source, expression) for source in blend.sources]
+    if len(blend) and not any(map(len, sources)):
+        warn(f"None of the {sum(blend.sizes):,} samples passes the filter `{expression:.200}`.")
+    return Blend(sources, blend.shares)
+
+
+def column(blend: Blend, name: str) -> "pa.Array":
+    import pyarrow as pa
+
+    from streamdata.columns.scanning import Scan
+
+    _require_columns(blend, [name])
+    in_use = {id(source): _InUse(source) for source in blend.sources}
+    shards: list[BoundShard] = []
+    first_rows = {}
+    for key, used in in_use.items():
+        first_rows[key] = sum(bound.shard.count for bound in shards)
+        shards += used.shards
+    values = Scan(shards, [name], f"Reading {name}").whole().column(0)
+    if values.type == pa.string() and values.nbytes >= 1 << 30:  # Its offsets have 32 bits.
+        values = values.cast(pa.large_string())
+
+    rows = np.empty(len(blend), np.int64)
+    for source, places, indices in blend.by_source(blend.in_dataset_order(np.arange(len(blend)))):
+        rows[places] = first_rows[id(source)] + in_use[id(source)].scanned_rows(indices)
+    return values.combine_chunks().take(rows)
+
+
+def join(blend: Blend, files: Sequence[StoredFile], on: Mapping[str, str], missing: str, prefix: str) -> Blend:
+    from streamdata.formats import arrow
+
+    in_use = [_InUse(source) for source in blend.sources]
+    shards = [bound for used in in_use for bound in used.shards]
+
+    def check_names(their_columns: Sequence[str]) -> None:
+        _refuse_clashes(blend, [prefix + name for name in their_columns], files[0].shown)
+
+    def write(out: BinaryIO) -> None:
+        from streamdata.columns.joining import write_join
+
+        for source in filter(len, blend.sources):
+            _require_columns(source, on)
+        write_join(out, shards, files, on, check_names)
+
+    tables = map_over(files[0].folder, lambda file: (file.folder.identify(file.name), file.stamp), files)
+    path = derived_path("join", [used.version() for used in in_use], tables, list(on.items()))
+    their_columns = arrow.open_file(derive(path, write)).schema.names[1:]
+    check_names(their_columns)
+
+    names = tuple(prefix + name for name in their_columns)
+    batches = iter(range(len(shards)))
+    matching = [_Matching(used, [Joined(path, next(batches), names) for _ in used.shards], on) for used in in_use]
+    _report(matching, files[0].shown, on, missing)
+    return Blend([one.matched_only() if missing == "drop" else one.source for one in matching], blend.shares)
+
+
+def select_by_column(blend: Blend, name: str, version: object, read_keys: Callable[[], "pa.Table"]) -> Blend:
+    """`version` stands for the keys, which are read only if the result is not cached."""
+    in_use = [_InUse(source) for source in blend.sources]
+    shards = [bound for used in in_use for bound in used.shards]
+
+    def write(out: BinaryIO) -> None:
+        from streamdata.columns.joining import find_keys
+        from streamdata.columns.scanning import Scan
+
+        for source in filter(len, blend.sources):
+            _require_columns(source, [name])
+        wanted = read_keys()
+        times, absent = find_keys(Scan(shards, [name], f"Reading {name}"), wanted)
+        out.write(np.array([len(wanted), len(absent)], "<i8").tobytes())
+        out.write(np.repeat(np.arange(len(times), dtype="<i8"), times).tobytes())
+        if len(absent) and not times.any():
+            example = next((bound.value(name, 0) for bound in shards if bound.shard.count), None)
+            raise DataError(
+                f"None of the {len(wanted):,} keys is in the column {name!r}, such as {absent[0].as_py()!r:.100}.",
+                f"Its values look like {example!r:.100}.",
+            )
+
+    path = derived_path("keys", [used.version() for used in in_use], name, version)
+    result = np.frombuffer(derive(path, write), "<i8")
+    (wanted, absent), scanned = result[:2], result[2:]
+    if absent:
+        warn(f"{absent:,} of {wanted:,} keys match no sample's {name}.")
+
+    sources = []
+    first_row = 0
+    for used in in_use:
+        rows = sum(bound.shard.count for bound in used.shards)
+        own = scanned[np.searchsorted(scanned, first_row) : np.searchsorted(scanned, first_row + rows)]
+        stored = used.stored_numbers(own - first_row if first_row else own)
+        sources.append(keep(used.source, stored, _unknown_shards(used, [name])))
+        first_row += rows
+    return Blend(sources, blend.shares)
+
+
+def _filtered(source: Source, expression: str) -> Source:
+    used = _InUse(source)
+
+    def write(out: BinaryIO) -> None:
+        """How many shards are unknown, their numbers, and then the stored numbers of the rows that pass."""
+        from streamdata.columns.engine import engine
+        from streamdata.columns.expression import Expression
+        from streamdata.columns.scanning import Scan
+
+        with engine(reads_files=False) as duck:
+            checked = Expression(expression, source.column_names(), duck)
+            unknown = _unknown_shards(used, checked.columns)
+            out.write(np.array([len(unknown), *unknown], "<i8").tobytes())
+            first_row = 0
+            for table in Scan(used.shards, checked.columns, "Filtering"):
+                stored = used.stored_numbers(first_row + np.flatnonzero(checked.evaluate(table)))
+                for number in unknown:
+                    stored = stored[(stored < source.starts[number]) | (stored >= source.starts[number + 1])]
+                out.write(stored.astype("<i8", copy=False).data)
+                first_row += len(table)
+
+    result = np.frombuffer(derive(derived_path("where", used.version(), expression), write), "<i8")
+    unknown_end = 1 + int(result[0])
+    return keep(source, result[unknown_end:], result[1:unknown_end].tolist())
+
+
+class _Matching:
+    """A source with a join's columns, and which of its samples the table had."""
+
+    def __init__(self, used: _InUse, joins: list[Joined], on: Iterable[str]) -> None:
+        source = used.source
+        self._unknown = _unknown_shards(used, list(on))
+        self._is_matched = np.zeros(source.stored_samples, bool)
+        bound = list(source.bound)
+        for number, joined in zip(used.numbers.tolist(), joins):
+            joined = replace(joined, is_known=number not in self._unknown)
+            bound[number] = replace(bound[number], joins=(*bound[number].joins, joined))
+            is_matched = joined.read().column(MATCHED).to_numpy(zero_copy_only=False)
+            self._is_matched[source.starts[number] : source.starts[number + 1]] = is_matched
+        self.source = Source(bound, source.selection, source.unsearched)
+
+    def unmatched(self) -> Ints:
+        """Their indices. Those in skipped shards do not count, since they are bad in any case."""
+        selection = self.source.selection
+        indices = np.flatnonzero(~(self._is_matched if selection is None else self._is_matched[selection]))
+        return indices[~self.source.is_skipped[self.source.find(indices)[0]]]
+
+    def matched_only(self) -> Source:
+        if self._is_matched.all() and not self._unknown:
+            return self.source
+        return keep(self.source, np.flatnonzero(self._is_matched), self._unknown)
+
+
+def _report(matching: list[_Matching], table: str, on: Iterable[str], missing: str) -> None:
+    samples = 0
+    unmatched = 0
+    examples: list[Any] = []
+    for one in matching:
+        indices = one.unmatched()
+        samples += len(one.source)
+        unmatched += len(indices)
+        for bound, row in one.source.rows(indices[: _EXAMPLES - len(examples)]):
+            examples.append(" and ".join(f"{name} {bound.value(name, row)!r:.100}" for name in on))
+
+    summary = f"{samples - unmatched:,} of {samples:,} samples have a row in {table}."
+    if not unmatched:
+        _log.info("%s", printable(summary))
+        return
+    summary += f" {unmatched:,} do not, such as those with {', '.join(examples)}."
+    if unmatched == samples:
+        raise DataError(summary, "Check that both name the same thing, in the same spelling.")
+    if missing == "error":
+        raise DataError(
+            summary,
+            "Pass missing='drop' to leave those out, or missing='keep' to give them empty columns.",
+            command_remedy="Choose what becomes of them: --missing, or `missing` in the registry, is drop or keep.",
+        )
+    _log.warning("%s They are %s.", printable(summary), "left out" if missing == "drop" else "kept, with empty columns")
+
+
+def _columns_version(bound: BoundShard) -> tuple[object, ...]:
+    return bound.columns_version
+
+
+def _unknown_shards(used: _InUse, names: Sequence[str]) -> list[int]:
+    """The skipped shards of which these columns are lost."""
+    skipped = used.numbers[used.source.is_skipped[used.numbers]].tolist()
+    return [number for number in skipped if used.source.bound[number].read_columns(names) is None]
+
+
+def _require_columns(data: Blend | Source, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in OWN_COLUMNS and name not in data.column_names():
+            raise ConfigError(f"There is no column {name!r}.", f"The columns are {', '.join(data.column_names())}.")
+
+
+def _refuse_clashes(blend: Blend, names: list[str], table: str) -> None:
+    """A joined `text` or `label` is that source, so it also clashes with a member that is."""
+    taken = {name.lower() for name in blend.column_names()}
+    for name in {"text", "label"}.intersection(names):
+        for bound in (bound for source in blend.sources for bound in source.probes()):
+            members = bound.shard.entry(0).members
+            if bound.places.of(name) != name and _has_member_for(name, members, bound):
+                taken.add(name)
+    clashes = [name for name in names if name.lower() in taken]
+    if clashes:
+        raise DataError(
+            f"{table} has columns whose names the data has already: {', '.join(clashes)}.",
+            "Pass prefix=, such as prefix='new_'.",
+            command_remedy="Give them a prefix: --prefix, or `prefix` in the registry.",
+        )
+
+
+def _has_member_for(source: str, members: tuple[str, ...], bound: BoundShard) -> bool:
+    """JSON does not count: if it had the key, that would be a column."""
+    others = tuple(member for member in members if member.lower() != ".json" or bound.places.of(source))
+    return look_up((source,), others, bound.places).readers[0] is not None

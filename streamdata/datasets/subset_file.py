@@ -1,0 +1,262 @@
+"""A saved subset: which samples of which shards, with the columns that were joined to them.
+
+    prefix | description (JSON) | sections
+
+The description lists the sources. Each has *runs* of shards from one folder, and may point to a section
+with its selection. A selection is stored as zlib of the differences between its numbers, as int64. A join is
+an Arrow file with a batch for each shard, in which only the selected rows have values. So the file needs
+no table, and runs no query. Its sections are unpacked into the cache, and mapped from there.
+"""
+
+import hashlib
+import io
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from streamdata.datasets.blend import Blend, Shares
+from streamdata.datasets.source import Source
+from streamdata.errors import ConfigError, DataError
+from streamdata.formats.sources import Places
+from streamdata.order.hashing import Ints
+from streamdata.shards.bound import BoundShard, Joined
+from streamdata.shards.shard import Shard
+from streamdata.shards.table import PREFIX
+from streamdata.storage.derived import derive, derived_path
+from streamdata.storage.files import write_output
+from streamdata.storage.stored_file import StoredFile
+
+VERSION = 1
+SUFFIX = ".subset"
+
+_MAGIC = b"sdsubset"
+_SHARDS_TO_SCAN = 8
+
+
+@dataclass(frozen=True)
+class Run:
+    """Shards of one folder that were opened alike."""
+
+    folder: str  # Where they were.
+    from_subset: str | None  # The same, relative to where the subset was saved.
+    names: list[str]
+    places: Places
+    needs_image: bool
+    grouping: int
+
+
+OpenRun = Callable[[Run], list[BoundShard]]
+
+
+def save_subset(path: Path, blend: Blend, classes: list[str] | None, templates: list[str] | None) -> None:
+    if path.suffix != SUFFIX:
+        raise ValueError(f"A subset is known by its name, which must end in {SUFFIX}: {path.with_suffix(SUFFIX)}.")
+    sections = _Sections()
+    description = {
+        "sources": [_describe_source(source, path, sections) for source in blend.sources],
+        "shares": blend.shares and vars(blend.shares),
+        "classes": classes,
+        "templates": templates,
+        "section_bytes": sections.size,
+    }
+    text = json.dumps(description, separators=(",", ":"), default=int).encode()
+    with write_output(path) as file:
+        file.write(PREFIX.pack(_MAGIC, VERSION, len(text)) + text)
+        file.writelines(sections.contents)
+
+
+class _Sections:
+    def __init__(self) -> None:
+        self.contents: list[bytes] = []
+        self.size = 0
+
+    def add(self, content: bytes) -> dict[str, Any]:
+        pointer = {"start": self.size, "size": len(content), "checksum": _checksum(content)}
+        self.contents.append(content)
+        self.size += len(content)
+        return pointer
+
+
+def _describe_source(source: Source, path: Path, sections: _Sections) -> dict[str, Any]:
+    for number, shard in source.skipped.items():
+        if number in source.unsearched or not shard.is_counted:
+            raise DataError(
+                f"Nothing says which samples of {shard.file.shown} belong to the subset, so it cannot be saved.",
+                "Restore the shard, or name the others by a pattern.",
+            )
+    for shard in _some_local(source.shards):
+        shard.learn_fingerprint()
+
+    runs = []
+    for (folder, places, needs_image, grouping), alike in groupby(source.bound, _how_it_was_opened):
+        shards = [bound.shard for bound in alike]
+        is_remote = shards[0].file.folder.is_remote
+        run = {
+            "folder": folder,
+            "from_subset": None if is_remote else os.path.relpath(folder, path.parent),
+            "places": places,
+            "needs_image": needs_image,
+            "grouping": grouping,
+            "shards": [(shard.file.name, shard.count, shard.fingerprint) for shard in shards],
+        }
+        runs.append(run)
+    selection = None
+    if source.selection is not None:
+        differences = np.diff(source.selection, prepend=0).astype("<i8")
+        selection = sections.add(zlib.compress(differences.tobytes(), 1)) | {"samples": len(source)}
+    return {"runs": runs, "selection": selection, "joins": list(_describe_joins(source, sections))}
+
+
+def _how_it_was_opened(bound: BoundShard) -> tuple[str, Places, bool, int]:
+    return bound.shard.file.folder.identify(), bound.places, bound.shard.rule.needs_image, bound.shard.grouping
+
+
+def _describe_joins(source: Source, sections: _Sections) -> Iterator[dict[str, Any]]:
+    by_join: dict[tuple[Path, tuple[str, ...]], dict[int, Joined]] = {}
+    for number in source.shards_in_use().tolist():
+        for joined in source.bound[number].joins:
+            by_join.setdefault((joined.path, joined.names), {})[number] = joined
+    for (_, names), by_shard in by_join.items():
+        yield sections.add(_packed_join(source, by_shard)) | {"names": names, "shards": list(by_shard)}
+
+
+def _packed_join(source: Source, by_shard: dict[int, Joined]) -> bytes:
+    import pyarrow as pa
+
+    is_selected = np.full(source.stored_samples, source.selection is None)
+    if source.selection is not None:
+        is_selected[source.selection] = True
+    file = io.BytesIO()
+    schema = next(iter(by_shard.values())).read().schema
+    with pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        for number, joined in by_shard.items():
+            own = is_selected[source.starts[number] : source.starts[number + 1]]
+            writer.write_batch(joined.read().take(pa.array(np.arange(len(own)), mask=~own)))
+    return file.getvalue()
+
+
+class SubsetFile:
+    def __init__(self, file: StoredFile) -> None:
+        self._file = file
+        prefix = self._read(0, PREFIX.size)
+        if len(prefix) < PREFIX.size or not prefix.startswith(_MAGIC):
+            raise ConfigError(
+                f"{file.shown} is not a saved subset.", "Dataset.save and `streamdata subset` write them."
+            )
+        _, version, length = PREFIX.unpack(prefix)
+        if version > VERSION:
+            raise ConfigError(f"{file.shown} has version {version}, from a later release.", "Upgrade streamdata.")
+        self._sections_start = PREFIX.size + length
+        try:
+            self._description = json.loads(self._read(PREFIX.size, self._sections_start))
+            self.classes: list[str] | None = self._description["classes"]
+            self.templates: list[str] | None = self._description["templates"]
+            if file.stamp.size not in (None, self._sections_start + self._description["section_bytes"]):
+                raise ValueError("cut off")
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise self._damaged() from None
+
+    def blend(self, open_run: OpenRun) -> Blend:
+        """Raises unless the shards that `open_run` finds are those that were saved."""
+        try:
+            sources = [self._source(saved, open_run) for saved in self._description["sources"]]
+            shares = self._description["shares"]
+            return Blend(sources, shares and Shares(**shares))
+        except (ValueError, KeyError, TypeError, IndexError, zlib.error) as error:
+            raise self._damaged() from error
+
+    def _source(self, saved: dict[str, Any], open_run: OpenRun) -> Source:
+        bound = []
+        for run in saved["runs"]:
+            names = [name for name, _, _ in run["shards"]]
+            places = Places(*run["places"])
+            found = open_run(Run(run["folder"], run["from_subset"], names, places, run["needs_image"], run["grouping"]))
+            bound += self._verified(found, run["shards"])
+        for join in saved["joins"]:
+            path = self._unpacked_join(join, [bound[number].shard.count for number in join["shards"]])
+            for batch, number in enumerate(join["shards"]):
+                joined = Joined(path, batch, tuple(join["names"]))
+                bound[number] = replace(bound[number], joins=(*bound[number].joins, joined))
+        if saved["selection"] is None:
+            return Source(bound)
+        return Source(bound, self._selection(saved["selection"], sum(one.shard.count for one in bound)))
+
+    def _verified(self, found: list[BoundShard], saved: list[list[Any]]) -> list[BoundShard]:
+        """Every shard by its count; and by its stems and sizes if an index has them, or it is one of a few."""
+        for shard in _some_local([one.shard for one, (_, _, fingerprint) in zip(found, saved) if fingerprint]):
+            shard.learn_fingerprint()
+        verified = []
+        for one, (_, count, fingerprint) in zip(found, saved, strict=True):
+            shard = one.shard.with_count(count)
+            difference = None
+            if shard.count != count:
+                difference = f"has {shard.count:,} samples, and had {count:,}"
+            elif fingerprint and shard.fingerprint and shard.fingerprint != fingerprint:
+                difference = "has other samples, or has them in another order"
+            if difference:
+                raise DataError(
+                    f"{self._file.shown} was saved from other data: {shard.file.shown} {difference}.",
+                    "Open it with the root of its own data, or make the subset again from this.",
+                )
+            verified.append(replace(one, shard=shard))
+        return verified
+
+    def _selection(self, pointer: dict[str, Any], stored_samples: int) -> Ints:
+        def unpack(out: BinaryIO) -> None:
+            size = 8 * pointer["samples"]
+            selection = np.cumsum(
+                np.frombuffer(zlib.decompressobj().decompress(self._section(pointer), size + 1), "<i8")
+            )
+            if selection.nbytes != size or np.any((selection < 0) | (selection >= stored_samples)):
+                raise self._damaged()
+            out.write(selection.astype("<i8").data)
+
+        return np.frombuffer(derive(derived_path("selection", pointer, stored_samples), unpack), "<i8")
+
+    def _unpacked_join(self, pointer: dict[str, Any], counts: list[int]) -> Path:
+        def unpack(out: BinaryIO) -> None:
+            import pyarrow as pa
+
+            packed = pa.ipc.open_file(self._section(pointer))
+            with pa.ipc.new_file(out, packed.schema) as writer:
+                for number, count in enumerate(counts):
+                    batch = packed.get_batch(number)
+                    batch.validate(full=True)
+                    if len(batch) != count:
+                        raise self._damaged()
+                    writer.write_batch(batch)
+
+        path = derived_path("saved join", pointer["checksum"], counts)
+        derive(path, unpack)
+        return path
+
+    def _section(self, pointer: dict[str, Any]) -> bytes:
+        start = self._sections_start + pointer["start"]
+        content = self._read(start, start + pointer["size"])
+        if _checksum(content) != pointer["checksum"]:
+            raise self._damaged()
+        return content
+
+    def _read(self, start: int, stop: int) -> bytes:
+        file = self._file
+        with file.with_shard_context():
+            return b"".join(file.folder.chunks(file.name, start, stop, expect=file.stamp))
+
+    def _damaged(self) -> ConfigError:
+        return ConfigError(f"{self._file.shown} is damaged or cut off.", "Copy it again, or make the subset anew.")
+
+
+def _some_local(shards: list[Shard]) -> list[Shard]:
+    local = [shard for shard in shards if not shard.file.folder.is_remote and not shard.is_skipped]
+    return local[:: max(1, -(-len(local) // _SHARDS_TO_SCAN))]
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=16).hexdigest()

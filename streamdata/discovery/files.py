@@ -1,0 +1,90 @@
+"""Finding files that are no shards: tables, lists of keys and saved subsets, and the folder of a subset's shards."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from streamdata.discovery.location import join, parse_location
+from streamdata.errors import DataError, NotFoundError
+from streamdata.storage.cache import Cache
+from streamdata.storage.folder import Folder
+from streamdata.storage.patterns import has_braces, is_glob, matches, natural_key
+from streamdata.storage.retry import AccessDenied
+from streamdata.storage.stored_file import StoredFile
+from streamdata.storage.urls import is_url, redact
+
+_TABLES = (".parquet", ".csv", ".tsv", ".jsonl", ".ndjson")
+_NAMES_TO_TRY = 3
+
+
+def find_files(texts: Iterable[str], storage_options: Mapping[str, Any], cache: Cache) -> list[StoredFile]:
+    """Each text is a file, glob, brace range or URL; or a folder, which stands for the tables in it."""
+    files = []
+    for text in texts:
+        is_pattern = is_glob(text) or has_braces(text)
+        if not (is_url(text) or is_pattern or os.path.lexists(os.path.expanduser(text.removeprefix("file://")))):
+            raise _not_found(text)
+        location = parse_location(text, storage_options, is_file=not text.partition("?")[0].endswith("/"))
+        found = _matching(location.folder, location.patterns, cache)
+        if not found:
+            raise _not_found(text)
+        files += found
+    if not files:
+        raise ValueError("No table is named: the list is empty.")
+    return files
+
+
+def find_folder(
+    saved: str, nearby: str | None, root: str, names: list[str], storage_options: Mapping[str, Any]
+) -> Folder:
+    """Where some shards are now. Under `root`, that may be any ending of their old path, down to `root` itself."""
+    parts = [part for part in saved.rpartition("://")[2].split("/") if part]
+    candidates = [join(root, "/".join(parts[start:])) for start in range(len(parts) + 1)] if root else []
+    for text in [*candidates, saved, *filter(None, [nearby])]:
+        if is_url(text) or os.path.isdir(os.path.expanduser(text)):
+            folder = parse_location(text, storage_options).folder
+            if any(_holds(folder, name) for name in names[:_NAMES_TO_TRY]):
+                return folder
+    nor_under_root = f", nor under {redact(root)}" if root else ""
+    raise NotFoundError(
+        f"The subset's shards, such as {names[0]}, are no longer in {saved}{nor_under_root}.",
+        "Pass root= with the folder that has them now.",
+        command_remedy="Pass --root with the folder that has them now.",
+    )
+
+
+def _matching(folder: Folder, patterns: list[str] | None, cache: Cache) -> list[StoredFile]:
+    if patterns is not None and not any(map(is_glob, patterns)):
+        return [StoredFile(folder, name, cache, _stamp(folder, name)) for name in patterns]
+    is_deep = patterns is None or any("**" in pattern for pattern in patterns)
+    try:
+        listing = folder.list(None if is_deep else 1 + max(pattern.count("/") for pattern in patterns or ())) or {}
+    except FileNotFoundError:
+        return []
+    names = []
+    for name in sorted(listing, key=natural_key):
+        is_table = name.lower().removesuffix(".gz").endswith(_TABLES)
+        if is_table if patterns is None else any(name == pattern or matches(name, pattern) for pattern in patterns):
+            names.append(name)
+    return [StoredFile(folder, name, cache, listing[name]) for name in names]
+
+
+def _stamp(folder: Folder, name: str) -> Any:
+    try:
+        return folder.stamp(name)
+    except FileNotFoundError:
+        raise _not_found(folder.show(name)) from None
+
+
+def _holds(folder: Folder, name: str) -> bool:
+    try:
+        folder.stamp(name)
+    except (FileNotFoundError, NotADirectoryError, AccessDenied):  # A bucket that hides its listing says 403 for 404.
+        return False
+    return True
+
+
+def _not_found(text: str) -> DataError:
+    return NotFoundError(
+        f"There is no file {redact(text)}.", "Check the path. A folder behind a URL ends with a slash."
+    )

@@ -1,0 +1,33 @@
+"""The Parquet file that img2dataset leaves beside each tar."""
+
+from streamdata.storage.folder import Stamp
+from streamdata.storage.retry import AccessDenied
+from streamdata.storage.stored_file import StoredFile
+
+
+class ParquetBeside:
+    """Where a folder cannot be listed, whether the file is there is asked only when it matters."""
+
+    __slots__ = ("_file", "_is_certain")
+
+    def __init__(self, file: StoredFile | None, *, is_certain: bool) -> None:
+        self._file = file
+        self._is_certain = is_certain
+
+    @property
+    def file(self) -> StoredFile | None:
+        file = self._file
+        if file and not self._is_certain:
+            try:
+                self._file = StoredFile(file.folder, file.name, file.cache, file.folder.stamp(file.name))
+            except (FileNotFoundError, AccessDenied):  # A bucket that hides its listing says 403 for 404.
+                self._file = None
+            self._is_certain = True
+        return self._file
+
+    @property
+    def stamp(self) -> Stamp | None:
+        return self.file.stamp if self.file else None
+
+
+ABSENT = ParquetBeside(None, is_certain=True)

@@ -1,0 +1,133 @@
+"""A shard as one dataset sees it: with the places of its named sources, and the columns that were joined to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from streamdata.errors import DataError, StorageError
+from streamdata.formats.sources import NAMED_SOURCES, Places
+from streamdata.shards.shard import Shard
+from streamdata.storage.derived import derive, derived_path, mapped
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+MATCHED = "__matched__"  # In the file of a join: whether the table has a row for the sample.
+OWN_COLUMNS = ("shard", "stem")  # Those that every shard has.
+
+_MOST_MAPPED = 8192
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The columns that a join gave to one shard: a batch of an Arrow file in the cache."""
+
+    path: Path
+    batch: int
+    names: tuple[str, ...]  # Those in the file after `MATCHED`, with any prefix.
+    is_known: bool = True  # Not for a skipped shard whose keys are lost.
+
+    def read(self) -> "pa.RecordBatch":
+        return _file_of_join(self.path).get_batch(self.batch).rename_columns([MATCHED, *self.names])
+
+
+@dataclass(frozen=True, slots=True)
+class BoundShard:
+    shard: Shard
+    places: Places
+    joins: tuple[Joined, ...] = ()
+
+    @classmethod
+    def of(cls, shard: Shard, places: Places) -> "BoundShard":
+        return cls(shard, places.over(shard.usual_places))
+
+    @property
+    def joined_names(self) -> list[str]:
+        return [name for joined in self.joins for name in joined.names]
+
+    @property
+    def columns_version(self) -> tuple[object, ...]:
+        """Changes whenever any of its columns may have."""
+        file = self.shard.file
+        return file.folder.identify(file.name), file.name, self.shard.count, self.shard.columns_version, self.joins
+
+    def column_for(self, source: str) -> str | None:
+        """The column to read a source from, for a sample that has no member for it."""
+        if source not in NAMED_SOURCES:
+            return None if source.startswith(".") else source
+        place = self.places.of(source)
+        if place:
+            return None if place.startswith(".") or ":" in place else place
+        name = source.removesuffix("s")
+        return name if name in self.joined_names else None
+
+    def value(self, column: str, row: int) -> Any:
+        """None if it is empty, or if the shard has no such column."""
+        if self.shard.typed_members and column not in (*self.shard.typed_members, *OWN_COLUMNS, *self.joined_names):
+            return None
+        return _column(self, column)[row].as_py()
+
+    def read_columns(self, names: Sequence[str]) -> "pa.Table | None":
+        """Those of them that it has. None for a skipped shard of which they cannot be known."""
+        import pyarrow as pa
+
+        from streamdata.formats import arrow
+
+        count = self.shard.count
+        joined_names = self.joined_names
+        stored = [name for name in names if name != "shard" and name not in joined_names]
+        table = self.shard.read_columns(stored) if stored else arrow.no_columns(count)
+        if table is None or not self.shard.is_counted:
+            return None
+        columns = dict(zip(table.column_names, table.columns))
+        if "shard" in names:
+            columns["shard"] = pa.repeat(self.shard.file.name, count)
+        for joined in self.joins:
+            wanted = set(names).intersection(joined.names)
+            if wanted and not joined.is_known:
+                return None
+            if wanted:
+                batch = self._batch_of(joined)
+                columns |= {name: batch.column(name) for name in wanted}
+        return pa.table(columns) if columns else arrow.no_columns(count)
+
+    def _batch_of(self, joined: Joined) -> "pa.RecordBatch":
+        batch = joined.read()
+        if len(batch) != self.shard.count:
+            raise DataError(
+                f"{self.shard.file.shown} had {len(batch):,} samples when a table was joined to it, and the loaded "
+                f"state gives it {self.shard.count:,}.",
+                "If the state is from streamdata 0.1, set STREAMDATA_GROUPING=1.",
+            )
+        return batch
+
+
+@lru_cache(maxsize=_MOST_MAPPED)
+def _column(bound: BoundShard, name: str) -> "pa.ChunkedArray":
+    """Mapped from the cache, so that the ranks and workers of a node share it."""
+    import pyarrow as pa
+
+    from streamdata.formats import arrow
+
+    def read() -> pa.Table:
+        table = bound.read_columns([name])
+        if table is None or not table.num_columns:
+            return pa.table({name: pa.nulls(bound.shard.count)})
+        return table
+
+    if name in bound.joined_names:
+        return read().column(0)
+    path = derived_path("column", bound.columns_version, name)
+    return arrow.open_file(derive(path, lambda file: arrow.write_table(file, read()))).read_all().column(0)
+
+
+@lru_cache(maxsize=256)
+def _file_of_join(path: Path) -> "pa.RecordBatchFileReader":
+    from streamdata.formats import arrow
+
+    try:
+        return arrow.open_file(mapped(path))
+    except FileNotFoundError:
+        raise StorageError(f"The joined columns are gone from the cache: {path}.", "Open the data again.") from None
