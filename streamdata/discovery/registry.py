@@ -76,7 +76,7 @@ def is_subset_name(text: str) -> bool:
 def load_registry(path: str | os.PathLike[str] | None = None) -> dict[str, Entry]:
     """Entries by lower-case name. The user's keys replace those of a built-in entry one by one."""
     entries: dict[str, Entry] = {}
-    _add(entries, _BUILT_IN.read_bytes(), "the built-in registry")
+    _add(entries, _BUILT_IN.read_text("utf-8"), "the built-in registry")
     if path := path or os.environ.get("STREAMDATA_REGISTRY"):
         try:
             with Path(path).expanduser().open("rb") as file:
@@ -87,7 +87,7 @@ def load_registry(path: str | os.PathLike[str] | None = None) -> dict[str, Entry
             ) from None
         if len(data) > LARGEST_FILE:
             raise ConfigError(f"{path} is past the limit of {LARGEST_FILE >> 20} MiB.", "Name shards by a range.")
-        _add(entries, data, str(path))
+        _add(entries, decode_text(data, str(path)), str(path))
     return entries
 
 
@@ -111,8 +111,8 @@ class _TextLoader(yaml.SafeLoader):
         node.value = list({str(key.value).lower(): (key, value) for key, value in node.value}.values())
 
 
-def _add(entries: dict[str, Entry], data: bytes, shown: str) -> None:
-    document = _parse(data, shown)
+def _add(entries: dict[str, Entry], text: str, shown: str) -> None:
+    document = _parse(text, shown)
     if isinstance(document.get("version"), str) and (version := document.pop("version")) != str(VERSION):
         raise ConfigError(f"{shown} has version {version}, and this release reads {VERSION}.", "Upgrade streamdata.")
     known = [field.name for field in fields(Entry)]
@@ -135,9 +135,9 @@ def _add(entries: dict[str, Entry], data: bytes, shown: str) -> None:
             raise ConfigError(f"{where}: an entry needs root, shards or mix, such as {_EXAMPLE}")
 
 
-def _parse(data: bytes, shown: str) -> dict[Any, Any]:
+def _parse(text: str, shown: str) -> dict[Any, Any]:
     # Editors insert tabs, and text copied from a page has no-break spaces. YAML takes neither for a space.
-    text = _SPACING.sub(lambda run: " " * len(run[0].expandtabs(2)), decode_text(data, shown))
+    text = _SPACING.sub(lambda run: " " * len(run[0].expandtabs(2)), text)
     try:
         document = yaml.load(text, _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:

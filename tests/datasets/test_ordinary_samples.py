@@ -155,6 +155,7 @@ def test_an_image_that_is_none_is_bad(read, shard, caplog, monkeypatch, data, ca
         ({"txt": codecs.BOM_UTF16_LE + "é猫".encode("utf-16-le")}, "é猫", ["é猫"]),
         ({"txt": codecs.BOM_UTF16_BE + "é猫".encode("utf-16-be")}, "é猫", ["é猫"]),
         ({"txt": ""}, "", []),
+        ({"txt": codecs.BOM_UTF16_LE}, "", []),
         ({"txt": "one\r\n\r\ntwo\u2028still\n"}, "one\r\n\r\ntwo\u2028still\n", ["one", "two\u2028still"]),
         ({"json": json.dumps({"caption": ["one", "", "two"]})}, "one", ["one", "two"]),
     ],
