@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from streamdata.loading.schedule import StepSequence
@@ -118,10 +118,13 @@ class Downloads:
         with traffic.reported_to(self._count_bytes):
             while True:
                 try:
-                    download.hold.enter_context(shard.file.open(urgent=download.first_turn <= self._requested))
+                    is_urgent = download.first_turn <= self._requested
+                    download.hold.enter_context(shard.file.open(urgent=is_urgent, syncs_later=True))
                     break
                 except CacheFull:
                     cancellation.pause(0.05)
             shard.key(0)  # Scans it, while nobody is waiting.
+        with suppress(RuntimeError):  # The pool has been shut down.
+            self._pool.submit(shard.file.cache_entry.sync)
         if len(self._downloads) > _MOST_HELD:
             download.hold.close()

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from streamdata.errors import StorageError, warn
-from streamdata.storage import cancellation, eviction, partials
+from streamdata.storage import cancellation, durability, eviction, partials
 from streamdata.storage.files import blaming_cache, cache_home, is_named, locked, make_cache_folder, take_lock
 from streamdata.storage.sizes import parse_size, show_size
 
@@ -51,10 +51,13 @@ class Entry:
         self.path = cache.dir / f"{key}.shard"
 
     @contextmanager
-    def open(self, fetch: Callable[[], Iterator[bytes]], size: int, *, urgent: bool) -> Iterator[BinaryIO]:
+    def open(
+        self, fetch: Callable[[], Iterator[bytes]], size: int, *, urgent: bool, syncs_later: bool = False
+    ) -> Iterator[BinaryIO]:
         """Holds the entry, fetching it first unless someone else has.
 
         With no room left, an urgent caller goes over the limit, and any other gets `CacheFull`.
+        With `syncs_later`, a download does not wait for the disk, and the caller is to call `sync`.
         `fetch` must raise no `OSError` of the system's, since those are taken for the cache's own.
         """
         with ExitStack() as stack:
@@ -63,12 +66,17 @@ class Entry:
                 while file is None:
                     make_cache_folder(self._cache.dir)
                     with locked(self.path.with_suffix(".lock")):
-                        file = _hold(self.path, stack) or self._fill(fetch, size, urgent, stack)
+                        file = _hold(self.path, stack) or self._fill(fetch, size, urgent, syncs_later, stack)
             with suppress(OSError):  # Another user's entry, or a cache that can only be read.
                 os.utime(file.fileno())
             yield file
 
-    def _fill(self, fetch: Callable[[], Iterator[bytes]], size: int, urgent: bool, stack: ExitStack) -> BinaryIO | None:
+    def sync(self) -> None:
+        durability.finish_sync(self.path)
+
+    def _fill(
+        self, fetch: Callable[[], Iterator[bytes]], size: int, urgent: bool, syncs_later: bool, stack: ExitStack
+    ) -> BinaryIO | None:
         """None if the download was removed before it was finished, as when someone empties the cache."""
         partial = partials.new_path(self._cache.dir, self.path.stem)
         with self._room_for(size, size, urgent):
@@ -80,6 +88,10 @@ class Entry:
         chunks = fetch()
         try:
             self._write(file, chunks, size, urgent)
+            if syncs_later:
+                durability.sync_later(file, self._cache.dir)
+            else:
+                os.fsync(file.fileno())
         except BaseException:
             if isinstance(chunks, Generator):  # Or the error's traceback would keep its connection open.
                 chunks.close()
@@ -104,7 +116,6 @@ class Entry:
             while rest:
                 rest = rest[file.write(rest) :]
         file.truncate()
-        os.fsync(file.fileno())
 
     @contextmanager
     def _room_for(self, more: int, whole: int, urgent: bool) -> Iterator[None]:
@@ -133,6 +144,8 @@ def _hold(path: Path, stack: ExitStack) -> BinaryIO | None:
         if error.errno in (errno.ENOENT, errno.ESTALE):
             return None
         raise
+    if durability.may_be_torn(file):
+        return None  # The next download takes its name.
     stack.callback(take_lock, file, fcntl.LOCK_UN)
     while not take_lock(file, fcntl.LOCK_SH):
         cancellation.pause(0.001)

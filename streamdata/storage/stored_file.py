@@ -53,8 +53,8 @@ class StoredFile:
         return Entry(self.cache, digest(self.folder.identify(self.name), *self.stamp), self.shown)
 
     @contextmanager
-    def open(self, *, urgent: bool = True) -> Iterator[BinaryIO]:
-        """The plain bytes as a local file, downloaded and inflated into the cache if need be."""
+    def open(self, *, urgent: bool = True, syncs_later: bool = False) -> Iterator[BinaryIO]:
+        """The plain bytes as a local file, downloaded and inflated into the cache if need be. See `Entry.open`."""
         with self.with_shard_context(), ExitStack() as stack:
             is_cached = self.folder.is_remote
             if not is_cached:
@@ -64,7 +64,8 @@ class StoredFile:
                 self.is_kept_open = not is_cached and self.folder.is_on_network()
             if is_cached:
                 entry = self.cache_entry
-                file = stack.enter_context(entry.open(self._plain_chunks, self.stamp.size or 0, urgent=urgent))
+                size = self.stamp.size or 0
+                file = stack.enter_context(entry.open(self._plain_chunks, size, urgent=urgent, syncs_later=syncs_later))
                 path = str(entry.path)
             self.path = os.fsencode(path)
             yield file

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from streamdata import Cache, DataError, open_dataset
-from streamdata.storage import descriptors, folder, spans
+from streamdata.storage import descriptors, durability, folder, spans
 from streamdata.storage.cache import Entry
 from streamdata.storage.files import write_whole
 from streamdata.storage.folder import LocalFolder
@@ -89,6 +89,24 @@ def test_a_full_disk_is_blamed_and_no_shard(url, monkeypatch, step):
     with pytest.raises(DataError, match=r"the cache, .*No space left") as raised:
         data[0]
     assert "skip_shards" not in str(raised.value)
+
+
+@pytest.mark.parametrize("is_synced", [False, True])
+def test_a_download_that_was_not_synced_is_trusted_only_until_the_next_boot(tmp_path, monkeypatch, is_synced):
+    def content(fetched):
+        with entry.open(lambda: iter([fetched]), 3, urgent=True, syncs_later=True) as file:
+            return os.pread(file.fileno(), 3, 0)
+
+    try:
+        os.setxattr(tmp_path, "user.test", b"1")
+    except (AttributeError, OSError):
+        pytest.skip("needs extended attributes")
+    entry = Entry(Cache(tmp_path), "0" * 32, "")
+    assert content(b"old") == content(b"new") == b"old"
+    if is_synced:
+        entry.sync()
+    monkeypatch.setattr(durability, "_this_boot", lambda: b"another")
+    assert content(b"new") == (b"old" if is_synced else b"new")
 
 
 @pytest.mark.parametrize("room_for", [10_000, 50])
