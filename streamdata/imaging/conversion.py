@@ -21,7 +21,6 @@ from streamdata.imaging.crops import CenterCrop, Pad, RandomCrop, RandomResizedC
 from streamdata.imaging.geometry import Interpolation
 from streamdata.imaging.patches import Patches
 from streamdata.imaging.pipelines import TO_BYTE_TENSOR, TO_FLOAT_TENSOR, kind_of, library_of, steps_in_order
-from streamdata.imaging.pipelines import makes_a_tensor as makes_a_tensor
 from streamdata.imaging.timm_augment import TimmRandAugment
 from streamdata.imaging.transform import ImageTransform
 

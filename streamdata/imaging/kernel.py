@@ -13,8 +13,7 @@ from PIL import Image, features
 from streamdata.errors import warn
 from streamdata.formats.images import Pixels, StoredImage
 from streamdata.imaging import fallback
-from streamdata.imaging.formats import ELEMENTS
-from streamdata.imaging.formats import Format as Format
+from streamdata.imaging.formats import ELEMENTS, Format
 from streamdata.imaging.geometry import FIRST_TRANSPOSED, Geometry, Sizes
 from streamdata.imaging.operations import ROW_LENGTH, Operations
 from streamdata.order.hashing import Ints

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from streamdata.fields.collate import map_tensors
-from streamdata.imaging.kernel import Format
+from streamdata.imaging.formats import Format
 
 
 class Transfer:

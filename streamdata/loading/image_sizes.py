@@ -1,12 +1,19 @@
 """The size of each sample's image, known before it is loaded.
 
-A shard's sizes are a row of `_HEADER` for each sample. They come from the index that is stored beside the data,
-or else from the images' headers, which are read once and kept in the user's cache.
+A shard's sizes are a row of `_HEADER` for each sample. They come from the first of these that it has:
+
+- the index that is stored beside the data;
+- columns `width` and `height`, if a few images of the folder's first shard bear them out. They may instead describe
+  the images as they were before a download resized or padded them, and they say nothing of EXIF orientation;
+- the images' headers.
+
+The last two are read once, and kept in the user's cache.
 """
 
 import threading
 from collections import OrderedDict
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +25,7 @@ from streamdata.errors import SampleError
 from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.images import StoredImage
 from streamdata.formats.sources import Source, look_up, name_of
+from streamdata.imaging.buckets import aspects_of
 from streamdata.imaging.geometry import Sizes
 from streamdata.imaging.headers import read_headers
 from streamdata.order.hashing import Ints
@@ -25,6 +33,7 @@ from streamdata.shards.bound import BoundShard
 from streamdata.shards.index import table_path
 from streamdata.shards.shard import Shard
 from streamdata.shards.tar import BLOCK
+from streamdata.storage.derived import derive, derived_path
 from streamdata.storage.files import locked, make_cache_folder, map_file, write_whole
 from streamdata.storage.spans import read_spans
 
@@ -38,6 +47,11 @@ _ROWS_AT_ONCE = 256
 _WHOLE_IMAGES_AT_ONCE = 16
 _MOST_SHARDS_MAPPED = 8192
 
+_SIZE_COLUMNS = ("width", "height")
+_IMAGES_TO_CHECK = 32
+_SAME_ASPECT = 0.02
+_SHARE_THAT_MUST_AGREE = 0.9
+
 
 class ImageSizes:
     def __init__(self, blend: Blend, source: Source, *, exif_orientation: bool) -> None:
@@ -45,6 +59,7 @@ class ImageSizes:
         self._source = source
         self._exif_orientation = exif_orientation
         self._by_shard: OrderedDict[BoundShard, Headers] = OrderedDict()
+        self._trusted: dict[tuple[object, ...], bool] = {}
         self._lock = threading.Lock()
 
     def of(self, samples: Ints) -> Sizes:
@@ -64,28 +79,60 @@ class ImageSizes:
         return sizes
 
     def needs_downloads(self) -> bool:
-        """Whether a shard has to be fetched to learn its sizes. The answer is the same on every node."""
-        for source in self._blend.sources:
-            first = next((bound for bound in source.bound if bound.shard.count and not bound.shard.is_skipped), None)
-            if first and first.shard.file.folder.is_remote and self._stored(first) is None:
+        """Whether shards have to be fetched to learn their sizes. The answer is the same on every node."""
+        for first in self._first_shards.values():
+            if first.shard.file.folder.is_remote and not self._is_known_from_afar(first):
                 return True
         return False
 
     def shards_to_read(self, samples: Ints) -> list[Shard]:
-        """Those whose images `of` would have to look at."""
+        """Those that `of` would have to look into."""
         shards = []
         for source, _, indices in self._blend.by_source(samples):
             for number in np.unique(source.find(indices)[0]).tolist():
                 bound = source.bound[number]
-                if not bound.shard.is_skipped and bound not in self._by_shard and not self._path(bound).exists():
+                if bound.shard.is_skipped or bound in self._by_shard or self._is_known_from_afar(bound):
+                    continue
+                if not self._path(bound).exists():
                     shards.append(bound.shard)
         return shards
+
+    @cached_property
+    def _first_shards(self) -> dict[tuple[object, ...], BoundShard]:
+        """Of each group of shards that were presumably written alike."""
+        first: dict[tuple[object, ...], BoundShard] = {}
+        for source in self._blend.sources:
+            for bound in source.bound:
+                if bound.shard.count and not bound.shard.is_skipped:
+                    first.setdefault(_origin_of(bound), bound)
+        return first
+
+    def _is_known_from_afar(self, bound: BoundShard) -> bool:
+        """Columns are matched to samples by name, and without a stored index only the shard itself has the names."""
+        return self._stored(bound) is not None or (bound.shard.has_offsets and self._trusts_columns(bound))
+
+    def _trusts_columns(self, bound: BoundShard) -> bool:
+        if self._source != "image" or self._exif_orientation:
+            return False
+        origin = _origin_of(bound)
+        if origin not in self._trusted:
+            first = self._first_shards[origin]
+            is_trusted = False
+            if _may_have_size_columns(first):
+                path = derived_path("columns describe images", first.columns_version, first.places.image)
+                verdict = derive(path, lambda file: file.write(bytes([_columns_describe_images(first)])))
+                is_trusted = bool(verdict[0])
+            self._trusted[origin] = is_trusted
+        return self._trusted[origin]
 
     def _headers(self, bound: BoundShard) -> Headers:
         with self._lock:
             headers = self._by_shard.get(bound)
         if headers is None:
             headers = self._stored(bound)
+        if headers is None and self._trusts_columns(bound):
+            path = derived_path(SECTION, bound.columns_version, bound.places.image)
+            headers = _parsed(derive(path, lambda file: file.write(_from_columns(bound).tobytes())), bound.shard.count)
         if headers is None:
             headers = self._cached_or_read(bound)
         with self._lock:
@@ -128,11 +175,53 @@ def read_shard(bound: BoundShard, source: Source = "image") -> Headers:
         for first in range(0, count, _ROWS_AT_ONCE):
             rows = range(first, min(first + _ROWS_AT_ONCE, count))
             headers[first : rows.stop] = read_headers(_starts_of_members(bound, rows, source))
-    unknown = np.flatnonzero(headers[:, 0] == 0).tolist()
+    return _completed(headers, bound, source)
+
+
+def _completed(headers: Ints, bound: BoundShard, source: Source) -> Headers:
+    """Reads the whole image where a row has no size."""
+    unknown = np.flatnonzero(~headers[:, :2].all(axis=1)).tolist()
     for first in range(0, len(unknown), _WHOLE_IMAGES_AT_ONCE):
         some = unknown[first : first + _WHOLE_IMAGES_AT_ONCE]
         headers[some] = read_headers(_whole_images(bound, some, source))
     return np.minimum(headers, np.iinfo(np.uint16).max).astype(_HEADER.base)
+
+
+def _origin_of(bound: BoundShard) -> tuple[object, ...]:
+    return bound.shard.file.folder.identify(), bound.places.image, tuple(bound.joined_names)
+
+
+def _may_have_size_columns(bound: BoundShard) -> bool:
+    """Those in a tar's JSON members would cost as much to read as the headers."""
+    return bound.shard.has_stored_columns or set(_SIZE_COLUMNS) <= set(bound.joined_names)
+
+
+def _sizes_in_columns(bound: BoundShard) -> Sizes:
+    """Zeros where they have none."""
+    sizes = np.zeros((bound.shard.count, 2), np.int64)
+    table = bound.read_columns(_SIZE_COLUMNS) if _may_have_size_columns(bound) else None
+    if table is None or table.num_columns < len(_SIZE_COLUMNS):
+        return sizes
+    with suppress(TypeError, ValueError):  # They are not numbers.
+        values = np.column_stack([np.array(table[name].to_pylist(), float) for name in _SIZE_COLUMNS])
+        sizes[:] = np.clip(np.nan_to_num(values), 0, np.iinfo(np.uint16).max)
+    return sizes
+
+
+def _from_columns(bound: BoundShard) -> Headers:
+    return _completed(np.pad(_sizes_in_columns(bound), [(0, 0), (0, 1)]), bound, "image")
+
+
+def _columns_describe_images(bound: BoundShard) -> bool:
+    """Only the shape matters, so the size before a resize that kept it will do."""
+    claimed = _sizes_in_columns(bound)
+    filled = np.flatnonzero(claimed.all(axis=1))
+    if not len(filled):
+        return False
+    rows = filled[:: -(-len(filled) // _IMAGES_TO_CHECK)]
+    real = read_headers(_whole_images(bound, rows.tolist(), "image", by_range=True))[:, :2]
+    agrees = np.abs(aspects_of(real) - aspects_of(claimed[rows])) < _SAME_ASPECT
+    return bool(agrees.mean() >= _SHARE_THAT_MUST_AGREE)
 
 
 def _starts_of_members(bound: BoundShard, rows: range, source: Source) -> list[StoredImage]:
@@ -147,9 +236,9 @@ def _starts_of_members(bound: BoundShard, rows: range, source: Source) -> list[S
     return [starts.get(row, b"") for row in rows]
 
 
-def _whole_images(bound: BoundShard, rows: list[int], source: Source) -> list[StoredImage]:
+def _whole_images(bound: BoundShard, rows: list[int], source: Source, *, by_range: bool = False) -> list[StoredImage]:
     images: list[StoredImage] = []
-    for record in read_records([(bound, row) for row in rows], (source,), by_range=False):
+    for record in read_records([(bound, row) for row in rows], (source,), by_range=by_range):
         try:
             value = record.value(0, source)
         except SampleError:

@@ -19,7 +19,7 @@ from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.images import Pixels
 from streamdata.formats.sources import Source
 from streamdata.imaging.buckets import AspectBuckets
-from streamdata.imaging.kernel import Format
+from streamdata.imaging.formats import Format
 from streamdata.imaging.transform import view_of
 from streamdata.imaging.views import View, ViewJob, render_views
 from streamdata.loading.schedule import BatchSpec, Bucketing

@@ -16,7 +16,7 @@ from streamdata.discovery.catalog import PathLike
 from streamdata.errors import DataError
 from streamdata.export.ffcv import write_ffcv_dataset
 from streamdata.export.folders import ClassFolders
-from streamdata.imaging.conversion import makes_a_tensor
+from streamdata.imaging.pipelines import makes_a_tensor
 from streamdata.imaging.ramp import ResolutionRamp
 from streamdata.imaging.transform import ImageTransform
 from streamdata.loading import host

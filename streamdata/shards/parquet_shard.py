@@ -112,6 +112,10 @@ class ParquetShard(Shard):
         rows = self._rows()
         return map(str, rows.stems.take(rows.samples).to_pylist())
 
+    @property
+    def has_stored_columns(self) -> bool:
+        return True
+
     def column_names(self) -> list[str]:
         assert self._footer
         return [name for name in self._footer.columns if name not in self._footer.blobs]

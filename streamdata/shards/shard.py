@@ -130,6 +130,11 @@ class Shard(ABC):
         if not self.is_count_certain:
             self.scan()
 
+    @property
+    def has_stored_columns(self) -> bool:
+        """Whether its columns lie apart from its samples, so that reading them costs little."""
+        return False
+
     def column_names(self) -> list[str]:
         """Its own, apart from `stem`."""
         return []

@@ -107,6 +107,10 @@ class TarShard(Shard):
         for row in range(self.count):
             yield table.sample(row)[0]
 
+    @property
+    def has_stored_columns(self) -> bool:
+        return self._beside.file is not None
+
     def column_names(self) -> list[str]:
         from streamdata.shards import tar_columns
 

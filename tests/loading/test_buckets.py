@@ -5,6 +5,8 @@ import pickle
 from collections import Counter
 from itertools import islice, pairwise
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
@@ -268,10 +270,59 @@ def test_an_ffcv_file_is_sorted_too(tmp_path):
     assert share_kept(ranks_of(open_dataset(path), 4, 1, image_transform=ImageTransform(BUCKETS))) == 1
 
 
+def test_a_parquet_shard_is_sorted_too(tmp_path):
+    widths, heights = zip(*[true_size(number) for number in range(12)])
+    columns = {
+        "jpg": [FILES[number % 9] for number in range(12)],
+        "label": range(12),
+        "width": widths,
+        "height": heights,
+    }
+    pq.write_table(pa.table(columns), tmp_path / "0.parquet")
+    for exif_orientation in (False, True):  # By its columns, and by headers.
+        options = {"image_transform": ImageTransform(BUCKETS), "exif_orientation": exif_orientation}
+        assert share_kept(ranks_of(open_dataset(tmp_path), 4, 1, **options)) == 1
+
+
 def test_headers_are_read_once(folder, monkeypatch):
     expected = steps_of(ranks_of(open_dataset(folder), 40, 1))
     monkeypatch.setattr(image_sizes, "read_headers", None)
     assert steps_of(ranks_of(open_dataset(folder), 40, 1)) == expected
+
+
+def write_columns(folder, each, size_of):
+    """As img2dataset does: beside each tar, and in another order."""
+    for shard, path in enumerate(sorted(folder.glob("*.tar"))):
+        numbers = range(shard * each, (shard + 1) * each)[::-1]
+        widths, heights = zip(*map(size_of, numbers))
+        table = pa.table({"key": [f"{number:06d}" for number in numbers], "width": widths, "height": heights})
+        pq.write_table(table, path.with_suffix(".parquet"))
+
+
+def true_size(number):
+    return SIZES[number % 3]
+
+
+def test_columns_that_describe_the_images_spare_reading_their_headers(tmp_path, monkeypatch):
+    folder = write_data(tmp_path, 4, 12)
+    write_columns(folder, 12, lambda number: (None, None) if number == 20 else true_size(number))
+    monkeypatch.setattr(image_sizes, "read_shard", None)
+    assert share_kept(ranks_of(open_dataset(folder), 4, 1, image_transform=ImageTransform(BUCKETS))) == 1
+
+
+@pytest.mark.parametrize("claimed", [(256, 256), ("wide", "tall"), (None, None)])
+def test_columns_that_do_not_describe_the_images_are_passed_over(tmp_path, claimed):
+    write_columns(write_data(tmp_path, 4, 12), 12, lambda _: claimed)
+    assert share_kept(ranks_of(open_dataset(tmp_path), 4, 1, image_transform=ImageTransform(BUCKETS))) == 1
+
+
+def test_a_wrong_size_costs_cropping_and_stretches_nothing(tmp_path):
+    write_columns(write_data(tmp_path, 4, 12), 12, lambda number: true_size(number + (number >= 12)))
+    [loader] = ranks_of(open_dataset(tmp_path), 4, 1, image_transform=ImageTransform(BUCKETS))
+    for images, _, boxes in loader:
+        height, width = images.shape[2:]
+        assert (boxes[:, 2] * width == boxes[:, 3] * height).all()
+    assert 0.25 < share_kept([loader]) < 0.9
 
 
 def test_other_fields_follow_the_first_into_buckets_of_their_own(folder):
@@ -292,19 +343,24 @@ def shards_fetched_by_a_node(server, tmp_path, monkeypatch, rank):
     return batches, server.downloads()
 
 
-@pytest.mark.parametrize("stores_sizes", [False, True])
-def test_over_http_a_node_fetches_only_its_own_lanes(tmp_path, monkeypatch, stores_sizes):
+@pytest.mark.parametrize("sizes_from", ["headers", "columns", "index", "index and columns"])
+def test_over_http_a_node_fetches_only_its_own_lanes(tmp_path, monkeypatch, sizes_from):
     folder = write_data(tmp_path / "www/data", 16, 12)
-    if stores_sizes:
-        assert main(["index", str(folder), "--store", "--image-sizes", "--workers", "1"]) == 0
+    if "columns" in sizes_from:
+        write_columns(folder, 12, true_size)
+    if "index" in sizes_from:
+        flags = ["--image-sizes"] if sizes_from == "index" else []
+        assert main(["index", str(folder), "--store", "--workers", "1", *flags]) == 0
     with Server(folder.parent) as server:
         nodes, downloads = zip(*(shards_fetched_by_a_node(server, tmp_path, monkeypatch, rank) for rank in range(2)))
     assert sorted(labels_in(steps_of(nodes))) == list(range(16 * 12))
     assert share_kept(nodes) > 0.9
     for sent in downloads:
-        assert set(sent.values()) == {(folder / "00000.tar").stat().st_size}
-        assert len(sent) <= 8 + (not stores_sizes)  # Without sizes, one shard stands for all in choosing buckets.
-    if stores_sizes:
+        assert (
+            max(count for name, count in sent.items() if "00000" not in name) == (folder / "00001.tar").stat().st_size
+        )
+        assert len(sent) <= 8 + (sizes_from != "index")  # The first shard stands for all, or checks the columns.
+    if "index" in sizes_from:
         local = ranks_of(
             open_dataset(folder), 4, 2, image_transform=ImageTransform(BUCKETS, dtype=torch.uint8), shuffle=LANES
         )
