@@ -23,6 +23,7 @@ from streamdata.datasets.dataset import blend_of
 from streamdata.datasets.source import Source
 from streamdata.imaging.buckets import aspects_of, share_kept
 from streamdata.loading import image_sizes
+from streamdata.loading.bucket_schedule import schedule_for
 from streamdata.loading.ordering import resolve_order
 from streamdata.loading.schedule import Bucketing, Pass
 from streamdata.order.sorted_steps import CHUNK_STEPS
@@ -91,7 +92,7 @@ def pass_of(blend: Blend, batch_size: int, ranks: int, rank: int = 0) -> Pass:
 
 
 def kept_in_a_plan(blend: Blend, global_batch: int) -> float:
-    schedule = pass_of(blend, global_batch, 1).schedule(blend)
+    schedule = schedule_for(blend, pass_of(blend, global_batch, 1))
     sizes = image_sizes.ImageSizes(blend, "image", exif_orientation=False)
     shares = []
     for step in range(2 * CHUNK_STEPS):
@@ -102,7 +103,7 @@ def kept_in_a_plan(blend: Blend, global_batch: int) -> float:
 
 
 def seconds_for_a_step(blend: Blend, settings: Pass) -> float:
-    schedule = settings.schedule(blend)
+    schedule = schedule_for(blend, settings)
     steps = range(len(schedule) // 2, len(schedule))[: 4 * CHUNK_STEPS]
     schedule.spec(0)
     start = time.process_time()
@@ -117,7 +118,7 @@ def planning_row(blend: Blend, batch_size: int, rounds: int) -> list[str]:
     times = [(seconds_for_a_step(blend, plain_settings), seconds_for_a_step(blend, settings)) for _ in range(rounds)]
     plain, buckets = np.array(times).T
 
-    schedule = settings.schedule(blend)
+    schedule = schedule_for(blend, settings)
     schedule.spec(0)  # The plan's own list of shards is there in plain order too.
     tracemalloc.start()
     for step in range(CHUNK_STEPS, min(6 * CHUNK_STEPS, len(schedule)), CHUNK_STEPS):

@@ -1,6 +1,5 @@
 """Reading a pipeline from torchvision, open_clip or timm as the settings of an `ImageTransform`."""
 
-import logging
 import math
 from dataclasses import replace
 from typing import Any
@@ -22,7 +21,6 @@ from streamdata.imaging.geometry import Interpolation
 from streamdata.imaging.patches import Patches
 from streamdata.imaging.pipelines import TO_BYTE_TENSOR, TO_FLOAT_TENSOR, kind_of, library_of, steps_in_order
 from streamdata.imaging.timm_augment import TimmRandAugment
-from streamdata.imaging.transform import ImageTransform
 
 Settings = dict[str, Any]
 
@@ -30,9 +28,6 @@ Settings = dict[str, Any]
 _TO_RGB = ("_convert_image_to_rgb", "_convert_to_rgb", "MaybeConvertMode", "RGB")
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _COLOUR_CHANGES = (ColorJitter, Grayscale, GaussianBlur, Solarize)
-
-_logger = logging.getLogger("streamdata")
-_suggested: set[ImageTransform] = set()
 
 
 def settings_of(transform: Any) -> Settings:
@@ -56,23 +51,6 @@ def settings_of(transform: Any) -> Settings:
     elif augmentations:
         settings["augment"] = augmentations
     return settings
-
-
-def suggest_conversion(transform: Any) -> None:
-    """Logs, once for each pipeline, that it could run in the kernel. Silent for any other callable."""
-    if kind_of(transform) != "Compose":
-        return
-    try:
-        converted = ImageTransform.from_torchvision(transform)
-    except (ValueError, TypeError, AttributeError):  # The last is for a version that keeps its settings otherwise.
-        return
-    if converted in _suggested or isinstance(converted.size, Patches):  # Ours pads them, so it is no drop-in.
-        return
-    _suggested.add(converted)
-    _logger.warning(
-        "This image transform runs in Pillow, and streamdata's kernel can do the same several times as fast. "
-        "To use it, write:\n    transform = streamdata.ImageTransform.from_torchvision(transform)"
-    )
 
 
 class _Steps:

@@ -14,6 +14,7 @@ from streamdata.formats.images import to_rgb
 from streamdata.imaging import kernel, pipelines, settings
 from streamdata.imaging.augment import Augmentation, RandomErasing
 from streamdata.imaging.buckets import AspectBuckets
+from streamdata.imaging.conversion import settings_of
 from streamdata.imaging.crops import CenterCrop, Crop, RandomCrop, RandomResizedCrop
 from streamdata.imaging.formats import ELEMENTS, Format, Layout
 from streamdata.imaging.patches import Patches
@@ -101,8 +102,6 @@ class ImageTransform:
         Raises:
             ValueError: With the step that has no equivalent.
         """
-        from streamdata.imaging.conversion import settings_of
-
         return cls(**settings_of(transform))
 
     def __call__(self, image: Image.Image) -> Any:

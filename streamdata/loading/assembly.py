@@ -11,6 +11,7 @@ from streamdata.errors import DataError, MissingFieldError, SampleError
 from streamdata.fields.collate import emptied, stack
 from streamdata.fields.output import Output
 from streamdata.formats.sources import Source
+from streamdata.loading.bucket_schedule import schedule_for
 from streamdata.loading.crews import Caller, Crew, Worker
 from streamdata.loading.job import WHOLE_SAMPLES, Memory, Part, add_note
 from streamdata.loading.schedule import BatchSpec, Pass, Schedule
@@ -196,7 +197,7 @@ def assemble_in_worker(worker: Worker, settings: Pass, step: int) -> Batch:
     if worker.assembler is None:
         worker.assembler = Assembler(Caller(worker.job), MemoryPool(spares=0))
     if worker.schedule is None or worker.schedule.settings != settings:
-        worker.schedule = settings.schedule(worker.job.blend)
+        worker.schedule = schedule_for(worker.job.blend, settings)
     return worker.assembler.assemble(worker.schedule, step)
 
 

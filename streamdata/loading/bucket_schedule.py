@@ -168,3 +168,9 @@ class BucketSchedule(Schedule):
             indices = places if arrangement is None else arrangement[places]
             aspects.append(aspects_of(self._sizes.of(self.blend.starts[number] + indices)))
         return np.sort(np.concatenate(aspects))
+
+
+def schedule_for(blend: Blend, settings: Pass) -> Schedule:
+    if settings.bucketing:
+        return BucketSchedule(blend, settings)
+    return Schedule(blend, settings)

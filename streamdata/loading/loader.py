@@ -16,10 +16,11 @@ from streamdata.fields.field import Transform
 from streamdata.fields.outputs import Fields, ImageTransforms, Outputs
 from streamdata.formats.sources import Source, name_of
 from streamdata.imaging import kernel
-from streamdata.imaging.conversion import suggest_conversion
+from streamdata.imaging.suggestion import suggest_conversion
 from streamdata.loading import collectives, host
 from streamdata.loading.assembly import Batch
 from streamdata.loading.bad_samples import BadSample, BadSampleLog
+from streamdata.loading.bucket_schedule import schedule_for
 from streamdata.loading.executor import Executor, ExecutorSettings
 from streamdata.loading.job import Job, Recipe
 from streamdata.loading.ordering import resolve_order, resume_order
@@ -298,7 +299,7 @@ class Loader:
         length = len(self._dataset)
         epoch, start, sorting = self._progress.begin_pass(length)
         settings = Pass(self._shuffle, epoch, self._steps(start), self._rank, self._bucketing, sorting)
-        schedule = settings.schedule(blend_of(self._dataset))
+        schedule = schedule_for(blend_of(self._dataset), settings)
         self._delivery = Delivery(schedule)
         if not len(schedule):
             self._delivery.is_full = not start

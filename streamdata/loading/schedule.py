@@ -62,13 +62,6 @@ class Pass:
     bucketing: Bucketing | None = None
     sorting: Sorting | None = None  # Of the steps before `steps.start`.
 
-    def schedule(self, blend: Blend) -> "Schedule":
-        if self.bucketing:
-            from streamdata.loading.bucket_schedule import BucketSchedule  # It is a subclass of what is below.
-
-            return BucketSchedule(blend, self)
-        return Schedule(blend, self)
-
     def after(self, epochs: int) -> "Pass":
         return replace(self, epoch=self.epoch + epochs, steps=replace(self.steps, start=0), sorting=None)
 
@@ -150,7 +143,7 @@ class StepSequence:
         whole_epochs, step = divmod(turn - len(self.first), self._steps_in_epoch)
         schedule = self._later.get(whole_epochs)
         if schedule is None:
-            schedule = self.first.settings.after(whole_epochs + 1).schedule(self.first.blend)
+            schedule = type(self.first)(self.first.blend, self.first.settings.after(whole_epochs + 1))
             neighbours = {number: other for number, other in self._later.items() if abs(number - whole_epochs) < 3}
             self._later = neighbours | {whole_epochs: schedule}  # A new dict, since other threads read it.
         return schedule, step

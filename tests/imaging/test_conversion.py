@@ -19,7 +19,7 @@ from streamdata import (
     RandomResizedCrop,
     Solarize,
 )
-from streamdata.imaging.conversion import suggest_conversion
+from streamdata.imaging.suggestion import suggest_conversion
 from tests.imaging.support import difference, needs_pillow_13
 from tests.support.shards import noise, picture
 
@@ -161,5 +161,5 @@ def test_a_pipeline_that_could_be_converted_is_pointed_out_once(caplog):
 
 
 def test_looking_at_a_callable_does_not_import_torchvision():
-    code = "import sys, streamdata.imaging.conversion as c; c.suggest_conversion(print); print(*sys.modules)"
+    code = "import sys, streamdata.imaging.suggestion as c; c.suggest_conversion(print); print(*sys.modules)"
     assert "torchvision" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
