@@ -165,11 +165,11 @@ class Shuffler(Pipe):
     def __init__(self, datapipe: Pipe, buffer_size: int, seed: int) -> None:
         self.datapipe = datapipe
         self._shuffling = Shuffling(whole_number("seed", seed, None), 0, whole_number("buffer_size", buffer_size, 1))
-        self._enabled = True
+        self._is_on = True
         self._rank_seed: int | None = None
 
     def set_shuffle(self, shuffle: bool = True) -> "Shuffler":
-        self._enabled = shuffle
+        self._is_on = shuffle
         return self
 
     def set_seed(self, seed: int) -> "Shuffler":
@@ -183,18 +183,18 @@ class Shuffler(Pipe):
 
     @property
     def order(self) -> list[Any]:
-        return [bool(self._enabled), self._rank_seed, *self._shuffling]
+        return [bool(self._is_on), self._rank_seed, *self._shuffling]
 
     @order.setter
     def order(self, order: list[Any]) -> None:
-        self._enabled, self._rank_seed, *shuffling = order
+        self._is_on, self._rank_seed, *shuffling = order
         self._shuffling = Shuffling(*shuffling)
 
     def shufflers(self) -> list["Shuffler"]:
         return [*super().shufflers(), self]
 
     def read(self, request: Request) -> Iterator[Any]:
-        if self._enabled:
+        if self._is_on:
             request = replace(request, shuffling=request.shuffling or self._shuffling)
             if self._rank_seed is not None and not request.is_fixed:
                 request = request.reordered(hash_words(Purpose.PIPE, self._rank_seed), self._shuffling.window)

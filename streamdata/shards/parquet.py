@@ -79,9 +79,9 @@ class UnpackedBlobs(StoredFile):
         return Entry(self.cache, digest("blobs", self.folder.identify(self.name), *self.stamp), self.shown)
 
     @contextmanager
-    def open(self, *, urgent: bool = True) -> Iterator[BinaryIO]:
+    def open(self, *, urgent: bool = True, syncs_later: bool = False) -> Iterator[BinaryIO]:
         entry = self.cache_entry
-        with entry.open(self._plain_chunks, self.stamp.size or 0, urgent=urgent) as file:
+        with entry.open(self._plain_chunks, self.stamp.size or 0, urgent=urgent, syncs_later=syncs_later) as file:
             self.path = os.fsencode(entry.path)
             yield file
 

@@ -12,13 +12,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from streamdata.errors import DataError, StorageError
+from streamdata.storage.folder import Folder
 from streamdata.storage.urls import protocols_of
-
-if TYPE_CHECKING:
-    from streamdata.storage.remote import RemoteFolder
 
 _WITHOUT_A_CLIENT = {"file", "local", "zip", "tar", "dir", "simplecache", "filecache", "blockcache", "cached"}
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from streamdata.storage.delegate import serve; serve()"
@@ -51,12 +49,12 @@ def is_needed(url: str) -> bool:
     return bool(protocols - {"http", "https", "hf"})
 
 
-def call(folder: "RemoteFolder", method: str, *arguments: Any) -> Any:
+def call(folder: Folder, method: str, *arguments: Any) -> Any:
     [result] = stream(folder, method, *arguments)
     return result
 
 
-def stream(folder: "RemoteFolder", method: str, *arguments: Any) -> Iterator[Any]:
+def stream(folder: Folder, method: str, *arguments: Any) -> Iterator[Any]:
     """What a method of the folder yields, or the one thing that it returns."""
     with _borrowed() as process:
         assert process.stdin and process.stdout
@@ -106,7 +104,7 @@ def serve() -> None:
         os._exit(0)
 
 
-def _answer(folder: "RemoteFolder", method: str, arguments: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+def _answer(folder: Folder, method: str, arguments: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
     try:
         result = getattr(folder, method)(*arguments)
         if method == "chunks":
