@@ -6,7 +6,6 @@ So a few strips of `order/sorted_steps.py`, the same on every rank, *vote* for a
 
 import threading
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -43,6 +42,7 @@ class BucketSchedule(Schedule):
         self._order = SortedSteps(self.plan, stretches, lambda samples: aspects_of(self._sizes.of(samples)))
         self._chunks = self._order.chunks
         self._sorted: dict[tuple[range, range], SortedChunk] = {}
+        self._known_reference: Aspects | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -86,7 +86,7 @@ class BucketSchedule(Schedule):
     def shards_to_plan(self, step: int) -> list[Shard]:
         places = self._own_places(step)
         places = places[places < self._chunks.tail_start]
-        if not len(places) or not self._needs_downloads:
+        if not len(places) or not self._sizes.needs_downloads():
             return []
         steps, own_strips = key = self._key_of(places)
         if key in self._sorted:
@@ -129,31 +129,29 @@ class BucketSchedule(Schedule):
         first = row_start + self.settings.rank * self.steps.batch_size
         chunk, row, _ = self._look_up(np.array([first, first + self.steps.batch_size - 1]))
         if len(self._voters):
-            return chunk.measures[row, chunk.find(self._voting_columns)]
+            return chunk.measures[row, np.isin(self._order.strips_of(chunk.columns), self._voters)]
         shares = (chunk.ranks[row] + (np.arange(_VOTERS) + 0.5) / _VOTERS) / len(chunk.ranks)
         return self._reference[(shares * len(self._reference)).astype(int)]
 
-    @cached_property
-    def _needs_downloads(self) -> bool:
-        return self._sizes.needs_downloads()
-
-    @cached_property
+    @property
     def _voters(self) -> Ints:
         """Strips. There are none if a node would have to fetch other lanes' shards to hear them."""
         strips = len(self._order.strip_edges) - 1
-        if max(self.plan.shuffle.lanes) > 1 and self._needs_downloads:
+        if max(self.plan.shuffle.lanes) > 1 and self._sizes.needs_downloads():
             return np.empty(0, np.int64)
         if self.steps.global_batch <= _LARGEST_BATCH_THAT_ALL_VOTE_IN:
             return np.arange(strips)
         count = -(-_VOTERS * strips // self.steps.global_batch)
         return np.arange(count) * strips // count
 
-    @cached_property
-    def _voting_columns(self) -> Ints:
-        return self._order.columns_of(self._voters)
-
-    @cached_property
+    @property
     def _reference(self) -> Aspects:
+        # Not a `cached_property`: before Python 3.12 that holds one lock for all instances, which a fork inherits.
+        if self._known_reference is None:
+            self._known_reference = self._read_reference()
+        return self._known_reference
+
+    def _read_reference(self) -> Aspects:
         """In place of voters: sorted aspects from the first few shards of each source, in the shares of the mix."""
         aspects = []
         for number, source in enumerate(self.blend.sources):

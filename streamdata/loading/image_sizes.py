@@ -13,7 +13,6 @@ The last two are read once, and kept in the user's cache.
 import threading
 from collections import OrderedDict
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +59,8 @@ class ImageSizes:
         self._exif_orientation = exif_orientation
         self._by_shard: OrderedDict[BoundShard, Headers] = OrderedDict()
         self._trusted: dict[tuple[object, ...], bool] = {}
+        self._first_shards = _first_of_each_origin(blend)
+        self._needs_downloads: bool | None = None
         self._lock = threading.Lock()
 
     def of(self, samples: Ints) -> Sizes:
@@ -80,10 +81,10 @@ class ImageSizes:
 
     def needs_downloads(self) -> bool:
         """Whether shards have to be fetched to learn their sizes. The answer is the same on every node."""
-        for first in self._first_shards.values():
-            if first.shard.file.folder.is_remote and not self._is_known_from_afar(first):
-                return True
-        return False
+        if self._needs_downloads is None:
+            remote = [first for first in self._first_shards.values() if first.shard.file.folder.is_remote]
+            self._needs_downloads = not all(self._is_known_from_afar(first) for first in remote)
+        return self._needs_downloads
 
     def shards_to_read(self, samples: Ints) -> list[Shard]:
         """Those that `of` would have to look into."""
@@ -96,16 +97,6 @@ class ImageSizes:
                 if not self._path(bound).exists():
                     shards.append(bound.shard)
         return shards
-
-    @cached_property
-    def _first_shards(self) -> dict[tuple[object, ...], BoundShard]:
-        """Of each group of shards that were presumably written alike."""
-        first: dict[tuple[object, ...], BoundShard] = {}
-        for source in self._blend.sources:
-            for bound in source.bound:
-                if bound.shard.count and not bound.shard.is_skipped:
-                    first.setdefault(_origin_of(bound), bound)
-        return first
 
     def _is_known_from_afar(self, bound: BoundShard) -> bool:
         """Columns are matched to samples by name, and without a stored index only the shard itself has the names."""
@@ -187,7 +178,17 @@ def _completed(headers: Ints, bound: BoundShard, source: Source) -> Headers:
     return np.minimum(headers, np.iinfo(np.uint16).max).astype(_HEADER.base)
 
 
+def _first_of_each_origin(blend: Blend) -> dict[tuple[object, ...], BoundShard]:
+    first: dict[tuple[object, ...], BoundShard] = {}
+    for source in blend.sources:
+        for bound in source.bound:
+            if bound.shard.count and not bound.shard.is_skipped:
+                first.setdefault(_origin_of(bound), bound)
+    return first
+
+
 def _origin_of(bound: BoundShard) -> tuple[object, ...]:
+    """The same for shards that were presumably written alike."""
     return bound.shard.file.folder.identify(), bound.places.image, tuple(bound.joined_names)
 
 
