@@ -64,7 +64,7 @@ def train(command: str, scratch: str, flags: list[str]) -> None:
 def waits(command: str, args: argparse.Namespace, recipe: list[str]) -> list[float]:
     flags = ["--model", "tiny", "--train-data", f"{args.scratch}/shards/{{00000..00007}}.tar", *recipe]
     flags += ["--train-num-samples", BATCH * STEPS, "--batch-size", BATCH, "--epochs", args.rounds + 1]
-    flags += ["--workers", args.workers, "--device", "cpu", "--precision", "fp32", "--logs", "none"]
+    flags += ["--workers", args.workers, "--device", "cpu", "--precision", "fp32", "--logs", args.scratch / "logs"]
     call = f"from benchmarks.open_clip_wait import train; train({command!r}, {str(args.scratch)!r}, sys.argv[1:])"
     result = subprocess.run(
         [sys.executable, "-c", f"import sys; {call}", *map(str, flags)],

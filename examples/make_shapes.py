@@ -22,18 +22,29 @@ def draw(rng: random.Random) -> tuple[bytes, str]:
     return file.getvalue(), f"a {colour} {shape} in the {place}"
 
 
+def write_files(folder: Path, samples: int, rng: random.Random) -> None:
+    for number in range(samples):
+        image, caption = draw(rng)
+        (folder / f"{number:06d}.jpg").write_bytes(image)
+        (folder / f"{number:06d}.txt").write_text(caption)
+
+
+def write_shards(folder: Path, samples: int, rng: random.Random) -> None:
+    with webdataset.ShardWriter(str(folder / "%05d.tar"), maxcount=samples * 2 // 5 + 1, verbose=0) as writer:
+        for number in range(samples):
+            image, caption = draw(rng)
+            label = COLOURS.index(caption.split()[1])
+            writer.write({"__key__": f"{number:06d}", "jpg": image, "txt": caption, "cls": label})
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--samples", type=int, default=5003)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--files", action="store_true", help="write loose images and captions in place of shards")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    rng = random.Random(args.seed)
-    with webdataset.ShardWriter(str(args.folder / "%05d.tar"), maxcount=args.samples * 2 // 5 + 1, verbose=0) as writer:
-        for number in range(args.samples):
-            image, caption = draw(rng)
-            writer.write(
-                {"__key__": f"{number:06d}", "jpg": image, "txt": caption, "cls": COLOURS.index(caption.split()[1])}
-            )
+    write = write_files if args.files else write_shards
+    write(args.folder, args.samples, random.Random(args.seed))
     print(f"Wrote {args.samples:,} captioned images to {args.folder}.")

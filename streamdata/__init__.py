@@ -2,6 +2,11 @@
 
 The names below, and those of `streamdata.pipes`, are the public API. Everything else is private.
 They are imported on first use, so that the command line need not wait for torch.
+
+The public exceptions are `DataError`, for whatever is wrong with data, storage or a saved state; its
+subclass `SampleError`, for one sample; and `DataWarning`. A mistaken argument is a `ValueError` or a
+`TypeError`. A worker that dies is a `concurrent.futures.process.BrokenProcessPool`. The `DataError` of a
+missing file is also a `FileNotFoundError`, and that of a loader's `timeout` a `TimeoutError`.
 """
 
 from importlib import import_module
@@ -45,7 +50,7 @@ if TYPE_CHECKING:
     from streamdata.recipes.open_clip import open_clip_data as open_clip_data
     from streamdata.storage.cache import Cache as Cache
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "AspectBuckets": "imaging.buckets",

@@ -11,6 +11,12 @@ class DataError(Exception):
     """Something is wrong with the data, or with a file that describes it.
 
     `problem` names the file and the cause, and `remedy` says what to do. The message is both.
+
+    Example:
+        >>> try:
+        ...     open_dataset("no/such/folder")
+        >>> except DataError as error:
+        ...     problem = error.problem
     """
 
     def __init__(self, problem: object = "", remedy: str = "", *, command_remedy: str | None = None) -> None:
@@ -55,7 +61,13 @@ class StateError(DataError):
 class SampleError(DataError):
     """One sample cannot be used. A loader counts it as bad, and goes on.
 
-    Raise it in any transform to reject the sample: `raise SampleError("it is too small")`.
+    Raise it in any transform to reject the sample.
+
+    Example:
+        >>> def at_least_64(image):
+        ...     if min(image.size) < 64:
+        ...         raise SampleError("it is too small")
+        ...     return image
     """
 
 
@@ -73,7 +85,14 @@ class BatchTimeoutError(DataError, TimeoutError):
 
 
 class DataWarning(UserWarning):
-    """The data is usable, but not quite as expected."""
+    """The data is usable, but not quite as expected.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", DataWarning)  # Accept nothing doubtful.
+        ...     data = open_dataset("data/cc3m/cc3m")
+    """
 
     topic: str | None = None
 

@@ -114,6 +114,7 @@ def test_no_code_asks_for_a_shards_type_or_for_private_parts_from_another_module
         defined[path] |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
     private = {name for names in defined.values() for name in names if re.fullmatch(r"_[a-z].*", name)}
     private -= {"_replace", "_asdict", "_make"}  # A named tuple's are public.
+    private -= {"_enabled"}  # torch's Shuffler has no other way to ask.
     for path, nodes in attributes.items():
         assert not re.search(r"isinstance\([^)]*Shard\)", path.read_text()), path
         foreign = [node for node in nodes if ast.unparse(node.value) not in ("self", "cls", "super()")]

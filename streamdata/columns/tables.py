@@ -3,14 +3,14 @@
 import csv
 import re
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import duckdb
 
 from streamdata.columns.engine import Engine, cause_of, literal, quoted
-from streamdata.errors import ConfigError, ShardError
+from streamdata.errors import ConfigError, ShardError, warn
 from streamdata.formats.text import decode_text
 from streamdata.storage.stored_file import StoredFile
 
@@ -24,7 +24,8 @@ _LONGEST_LINE = 16 << 20
 
 @dataclass(frozen=True)
 class TableView:
-    name: str  # In queries.
+    """In queries it is called `theirs`."""
+
     shown: str
     columns: list[str]
     has_text_keys: bool  # Whether its keys are text only because the file has no types.
@@ -43,16 +44,25 @@ def open_table(engine: Engine, files: Sequence[StoredFile], keys: Sequence[str])
     for number, (file, path) in enumerate(zip(files, paths)):
         if path not in parquet:
             has_text_keys |= _load_text(engine, path, file.shown, keys, f"text_{number}")
-            selects.append(f"SELECT * FROM text_{number}")
+            selects.append(_select_from_text(engine, f"text_{number}", file.shown, keys))
     try:
-        engine.connection.sql(f"CREATE VIEW theirs AS {' UNION ALL BY NAME '.join(selects)}")
-        columns = engine.connection.sql("FROM theirs").columns
+        engine.connection.sql(f"CREATE VIEW in_files AS {' UNION ALL BY NAME '.join(selects)}")
+        columns = engine.connection.sql("FROM in_files").columns
     except duckdb.Error as error:
         raise unreadable(shown, error) from None
+    renamed = _spelt_as_asked(columns, keys)
     for key in keys:
-        if key not in columns:
+        if key not in renamed:
             raise _no_key(shown, key, columns)
-    return TableView("theirs", shown, list(columns), has_text_keys)
+    listed = ", ".join(f"{quoted(old)} AS {quoted(new)}" for old, new in zip(columns, renamed))
+    engine.connection.sql(f"CREATE VIEW theirs AS SELECT {listed} FROM in_files")
+    return TableView(shown, renamed, has_text_keys)
+
+
+def _spelt_as_asked(names: Sequence[str], keys: Sequence[str]) -> list[str]:
+    """A key's column may have its name in other letters: `URL` for `url`."""
+    asked = {key.lower(): key for key in keys}
+    return [asked.get(name.lower(), name) for name in names]
 
 
 def unreadable(shown: str, error: Exception) -> ConfigError:
@@ -88,20 +98,44 @@ def _load_text(engine: Engine, path: Path, shown: str, keys: Sequence[str], name
     if head.startswith("PK\3\4"):
         raise ConfigError(f"{shown} is a zip file or a workbook, not a table.", "Save it as CSV or Parquet.")
     is_json = bool(re.match(r'\s*(\[\s*)?\{\s*["}]', head))
-    if is_json:
-        options = f"sample_size=-1, maximum_object_size={_LONGEST_LINE}, dateformat='none', timestampformat='none'"
-        attempts = [f"SELECT * FROM read_json({literal(path)}, {options}, hive_partitioning=false)"]
-    else:
-        attempts = _csv_queries(path, head, shown, keys)
-
     errors = []
-    for query in attempts:
+    for query in _json_queries(path) if is_json else _csv_queries(path, head, shown, keys):
         try:
             engine.connection.sql(f"CREATE TABLE {name} AS {query}")
             return not is_json
         except duckdb.Error as error:
             errors.append(error)
     raise unreadable(shown, errors[0])
+
+
+def _select_from_text(engine: Engine, table: str, shown: str, keys: Sequence[str]) -> str:
+    """Warns of a column that is text though it is mostly numbers. JSON values of mixed types become text too."""
+    relation = engine.connection.sql(f"FROM {table}")
+    selected = []
+    for name, type in zip(relation.columns, map(str, relation.types)):
+        value = f"({quoted(name)} ->> '$')" if type == "JSON" else quoted(name)
+        selected.append(f"{value} AS {quoted(name)}")
+        if type not in ("JSON", "VARCHAR") or name.lower() in map(str.lower, keys):
+            continue
+        is_odd = f"try_cast(replace({value}, ',', '.') AS DOUBLE) IS NULL"
+        query = f"SELECT count({value}) FILTER ({is_odd}), count({value}), min({value}) FILTER ({is_odd}) FROM {table}"
+        [(odd, filled, example)] = engine.connection.sql(query).fetchall()
+        if 0 < odd <= filled / 2:
+            warn(f"In {shown}, {name} is read as text: {odd:,} of its values are no numbers, such as {example!r:.60}.")
+    return f"SELECT {', '.join(selected)} FROM {table}"
+
+
+def _json_queries(path: Path) -> Iterator[str]:
+    options = f"sample_size=-1, maximum_object_size={_LONGEST_LINE}, dateformat='none', timestampformat='none'"
+    yield f"SELECT * FROM read_json({literal(path)}, {options}, hive_partitioning=false)"
+
+
+def _tidy_lines(path: Path) -> None:
+    """DuckDB wants one kind of line end, and no line of only spaces."""
+    tidy = path.with_suffix(".tidy")
+    with open(path, encoding="utf-8") as lines, open(tidy, "w", encoding="utf-8") as file:
+        file.writelines(line if line.strip() else "\n" for line in lines)
+    tidy.replace(path)
 
 
 def _recode_unless_utf8(path: Path, shown: str) -> None:
@@ -122,10 +156,11 @@ def _recode_unless_utf8(path: Path, shown: str) -> None:
     path.write_bytes(text.encode())
 
 
-def _csv_queries(path: Path, head: str, shown: str, keys: Sequence[str]) -> list[str]:
-    """Keys stay text, so that none loses its leading zeros."""
+def _csv_queries(path: Path, head: str, shown: str, keys: Sequence[str]) -> Iterator[str]:
+    """To be tried in turn. Keys stay text, so that none loses its leading zeros."""
     lines = re.split(r"\r\n?|\n", head)
     titles, separator, header = _find_header(lines, shown, keys)
+    keys = [name for name, spelt in zip(header, _spelt_as_asked(header, keys)) if spelt in keys]
     options = [f"delim={literal(separator)}", f"skip={titles}", "header=true", "comment=''", "sample_size=-1"]
     options += ["auto_type_candidates=['BOOLEAN', 'BIGINT', 'DOUBLE', 'VARCHAR']", f"max_line_size={_LONGEST_LINE}"]
     options += ["hive_partitioning=false", "types={" + ", ".join(f"{literal(key)}: 'VARCHAR'" for key in keys) + "}"]
@@ -138,9 +173,12 @@ def _csv_queries(path: Path, head: str, shown: str, keys: Sequence[str]) -> list
     quotings = ["""quote='"', escape='"'"""]
     if separator == "\t":  # Many a TSV is plain text with tabs, where a quote is only a character.
         quotings.append("quote='', escape=''")
-    return [
-        f"SELECT {selected} FROM read_csv({literal(path)}, {', '.join(options)}, {quoting})" for quoting in quotings
-    ]
+    queries = []
+    for quoting in quotings:
+        queries.append(f"SELECT {selected} FROM read_csv({literal(path)}, {', '.join(options)}, {quoting})")
+    yield queries[0]
+    _tidy_lines(path)
+    yield from queries
 
 
 def _find_header(lines: list[str], shown: str, keys: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -154,7 +192,7 @@ def _find_header(lines: list[str], shown: str, keys: Sequence[str]) -> tuple[int
                 for name in next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
             ]
             widest = max(widest, names, key=len)
-            if set(keys) <= set(names):
+            if set(keys) <= set(_spelt_as_asked(names, keys)):
                 found.append((separator, names))
         if found:
             separator, names = max(found, key=lambda candidate: len(candidate[1]))

@@ -79,8 +79,10 @@ class Blend:
 
     def bare_names(self) -> list[str]:
         """The sources that are neither named ones nor members with an extension."""
-        typed = [name for shard in self.shards for name in shard.typed_members]
-        return list(dict.fromkeys([*self.column_names(), *typed]))
+        return list(dict.fromkeys([*self.column_names(), *self.typed_members()]))
+
+    def typed_members(self) -> list[str]:
+        return list(dict.fromkeys(name for shard in self.shards for name in shard.typed_members))
 
     def sparse_shards(self) -> frozenset[Shard]:
         """Those whose samples are fetched by themselves. One that another source needs whole is not among them."""

@@ -39,6 +39,10 @@ class Dataset:
     Attributes:
         classes: The class names beside the shards, or None.
         templates: The prompts beside the shards, or None.
+
+    Raises:
+        IndexError: For an index outside the dataset.
+        SampleError: For a sample whose image cannot be decoded.
     """
 
     def __init__(self, blend: Blend, classes: list[str] | None = None, templates: list[str] | None = None) -> None:

@@ -68,6 +68,9 @@ def write_ffcv_dataset(
 ) -> Export:
     """Writes the fields `image` and `label` as an FFCV file: whole, and the same for any `num_workers`.
 
+    Example:
+        >>> export = write_ffcv_dataset(remote="data/cc3m/cc3m", write_path="train.ffcv", write_mode="jpg")
+
     Args:
         dataset: Indexable or iterable, of (image, label); or one from `open_dataset`.
         remote: In place of `dataset`, a path or URL of shards, which are read in one pass.
@@ -80,6 +83,13 @@ def write_ffcv_dataset(
         keep_jpeg: In any mode, stores a JPEG that needs no resizing as it is.
         skip_bad: Leaves bad samples out, and lists them in the result, where the first would raise.
         storage_options, cache: For `remote`, as in `open_dataset`.
+
+    Returns:
+        What was written, with `path`, `samples` and `skipped`. It can be used as a path.
+
+    Raises:
+        DataError: For a bad sample, unless `skip_bad` is set; or if the file cannot be written.
+        ValueError: Unless exactly one of `dataset` and `remote` is given.
     """
     if (dataset is None) == (remote is None):
         raise ValueError("Give either dataset, or remote with the path or URL of shards.")

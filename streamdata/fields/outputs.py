@@ -39,11 +39,13 @@ class Outputs(Sequence[Output]):
         image_transform: ImageTransforms,
         text_transform: Transform | None,
         columns: Callable[[], Collection[str]],
+        typed_members: Collection[str],
     ) -> None:
         """`columns` gives the bare names that the dataset has. It is called only if a field may be one."""
         self._is_dict = isinstance(fields, Mapping)
         self._is_single = isinstance(fields, Asked)
         builder = _Builder(image_transform, text_transform, columns)
+        builder.has_stored_crop = "crop" in typed_members
         self._items = [builder.add(name, asked) for name, asked in _named(fields)]
         self._outputs = builder.finish(self._items)
         self.crop_view = builder.crop_view  # The output that the source `crop` describes, if that is asked for.
@@ -101,6 +103,7 @@ class _Builder:
         self._streams_taken: Counter[str] = Counter()
         self._arguments_used: set[str] = set()
         self.crop_view: int | None = None
+        self.has_stored_crop = False  # An FFCV or Parquet file's own field of that name comes before ours.
         if not 1 <= len(self._views) <= _MOST_VIEWS:
             raise ValueError(f"There must be from 1 to {_MOST_VIEWS} image transforms.")
         for transform in (*self._views, text_transform):
@@ -162,6 +165,8 @@ class _Builder:
     def _source(self, name: str, *, is_bare: bool) -> Source:
         if name.startswith("."):
             return name if is_bare or ":" in name else Decoded(name)
+        if name == "crop" and self.has_stored_crop:
+            return ".crop"
         known = (*NAMED_SOURCES, *COMPUTED_SOURCES)
         if name not in known and name not in self._columns():
             advice = suggest(name, [*known, *self._columns()])

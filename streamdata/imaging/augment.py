@@ -50,7 +50,8 @@ class Augmentation(ABC):
 class ColorJitter(Augmentation):
     """With chance `p`, changes brightness, contrast, saturation and hue by random amounts, in a random order.
 
-        ImageTransform(augment=ColorJitter(0.4, 0.4, 0.2, 0.1, p=0.8))
+    Example:
+        >>> transform = ImageTransform(augment=ColorJitter(0.4, 0.4, 0.2, 0.1, p=0.8))
 
     Args:
         brightness, contrast, saturation: x draws a factor from 1 - x to 1 + x. Or give (least, most).
@@ -101,7 +102,8 @@ class ColorJitter(Augmentation):
 class Grayscale(Augmentation):
     """With chance `p`, gives all three channels the image's luma, as torchvision's `RandomGrayscale` does.
 
-        ImageTransform(augment=Grayscale(p=0.2))
+    Example:
+        >>> transform = ImageTransform(augment=Grayscale(p=0.2))
 
     Raises:
         ValueError: If `p` is not from 0 to 1.
@@ -124,7 +126,8 @@ class Grayscale(Augmentation):
 class GaussianBlur(Augmentation):
     """With chance `p`, blurs by a Gaussian, mirroring the image at its edges.
 
-        ImageTransform(augment=GaussianBlur(kernel_size=9, sigma=(0.1, 2), p=0.5))
+    Example:
+        >>> transform = ImageTransform(augment=GaussianBlur(kernel_size=9, sigma=(0.1, 2), p=0.5))
 
     Args:
         kernel_size: An odd number up to 255, or one for the width and one for the height.
@@ -159,7 +162,8 @@ class GaussianBlur(Augmentation):
 class Solarize(Augmentation):
     """With chance `p`, inverts every level from `threshold` up, as torchvision's `RandomSolarize` does.
 
-        ImageTransform(augment=Solarize(128, p=0.2))
+    Example:
+        >>> transform = ImageTransform(augment=Solarize(128, p=0.2))
 
     Raises:
         ValueError: If `threshold` is not a level from 0 to 256.
@@ -186,7 +190,8 @@ class Solarize(Augmentation):
 class RandomErasing(Augmentation):
     """With chance `p`, overwrites a random box of the normalised image. It comes last among augmentations.
 
-        ImageTransform(augment=[RandAugment(), RandomErasing(p=0.25)])
+    Example:
+        >>> transform = ImageTransform(augment=[RandAugment(), RandomErasing(p=0.25)])
 
     Args:
         scale: The box's share of the area, as (least, most).
@@ -240,7 +245,8 @@ class RandomErasing(Augmentation):
 class RandAugment(Augmentation):
     """`depth` operations, each drawn from torchvision's fourteen, at a `severity` from 0 to 30.
 
-        ImageTransform(crop=RandomResizedCrop(), flip=0.5, augment=RandAugment(2, 10))
+    Example:
+        >>> transform = ImageTransform(crop=RandomResizedCrop(), flip=0.5, augment=RandAugment(2, 10))
 
     Raises:
         ValueError: If `depth` is negative, or `severity` is out of its range.

@@ -24,7 +24,8 @@ Shape = tuple[int, int]  # Height and width.
 class AspectBuckets:
     """A size for `ImageTransform`: a loader batches images of like shape, and all ranks crop them to one bucket.
 
-        transform = ImageTransform(AspectBuckets(area=512 * 512), crop=RandomCrop(), mean=0.5, std=0.5)
+    Example:
+        >>> transform = ImageTransform(AspectBuckets(area=512 * 512), crop=RandomCrop(), mean=0.5, std=0.5)
 
     For each width from `min_side` to `max_side` that is a multiple of `step`, the buckets have the largest such
     height within `area`, and the transpose of that shape. `shapes` lists them.

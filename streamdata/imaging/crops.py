@@ -23,7 +23,8 @@ _LONGEST = 2**31 - 1
 class CenterCrop:
     """Resizes the image until it just covers `size / ratio`, and keeps the centre. Rounds as torchvision does.
 
-        ImageTransform(224, crop=CenterCrop(224 / 256))  # Resize(256), then CenterCrop(224).
+    Example:
+        >>> transform = ImageTransform(224, crop=CenterCrop(224 / 256))  # Resize(256), then CenterCrop(224).
 
     Raises:
         ValueError: If `ratio`, one number or one for height and width, is not above 0 and at most 1.
@@ -43,7 +44,8 @@ class CenterCrop:
 class RandomCrop:
     """Resizes as `CenterCrop` does, and cuts at a random place.
 
-        ImageTransform(224, crop=RandomCrop(224 / 256))  # Resize(256), then RandomCrop(224).
+    Example:
+        >>> transform = ImageTransform(224, crop=RandomCrop(224 / 256))  # Resize(256), then RandomCrop(224).
 
     Raises:
         ValueError: If `ratio` is not above 0 and at most 1.
@@ -64,7 +66,8 @@ class RandomCrop:
 class Squash:
     """Resizes both sides to `size / ratio`, whatever the image's shape, and keeps the centre.
 
-        ImageTransform(224, crop=Squash(), mean=0.5, std=0.5)  # SigLIP's.
+    Example:
+        >>> transform = ImageTransform(224, crop=Squash(), mean=0.5, std=0.5)  # SigLIP's.
 
     Raises:
         ValueError: If `ratio` is not above 0 and at most 1.
@@ -84,7 +87,8 @@ class Squash:
 class Pad:
     """Resizes the image until it just fits within `size / ratio`, and centres it on a colour.
 
-        ImageTransform(224, crop=Pad(fill=(124, 116, 104)))
+    Example:
+        >>> transform = ImageTransform(224, crop=Pad(fill=(124, 116, 104)))
 
     Args:
         fill: One level from 0 to 255, or one for each channel. It is augmented and normalised like the image.
@@ -112,7 +116,8 @@ class Pad:
 class RandomResizedCrop:
     """A box with a uniform share of the area and a log-uniform aspect, drawn by torchvision's rule.
 
-        ImageTransform(224, crop=RandomResizedCrop(scale=(0.9, 1)))  # open_clip's.
+    Example:
+        >>> transform = ImageTransform(224, crop=RandomResizedCrop(scale=(0.9, 1)))  # open_clip's.
 
     Raises:
         ValueError: If `scale` or `ratio` is not (least, most), both above 0.

@@ -25,7 +25,8 @@ _HALVINGS = 24  # Until the two ends are less than 1e-5 apart.
 class Patches:
     """A size for `ImageTransform`: the largest grid of patches that fits `length`, in the image's own shape.
 
-        transform = ImageTransform(Patches(16, 256), mean=0.5, std=0.5)
+    Example:
+        >>> transform = ImageTransform(Patches(16, 256), mean=0.5, std=0.5)
 
     The field is then a dict, as NaFlex models take it: `patches`, N×L×(P·P·3) in row, column, channel order and
     padded with zeros; `patch_coord`, N×L×2 as (y, x); `patch_valid`, N×L; and `seq_len`, which is L.

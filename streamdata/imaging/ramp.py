@@ -10,7 +10,14 @@ _MULTIPLE = 32
 @dataclass(frozen=True)
 class ResolutionRamp:
     """A size that follows the epoch: `max_res` from `end_ramp` on, else `min_res` up to `start_ramp`,
-    and linear between them, rounded to a multiple of 32."""
+    and linear between them, rounded to a multiple of 32.
+
+    Example:
+        >>> transform = ImageTransform(ResolutionRamp(160, 224, start_ramp=2, end_ramp=8))
+
+    Raises:
+        ValueError: If `min_res` is below 1 or above `max_res`.
+    """
 
     min_res: int = 160
     max_res: int = 224

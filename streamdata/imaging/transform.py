@@ -34,8 +34,9 @@ class ImageTransform:
     A `Loader` runs it without the GIL, straight into the batch. Called on a PIL image, it returns a tensor
     of 3×H×W, or with `Patches` a dict.
 
-        train = ImageTransform(224, crop=RandomResizedCrop(), flip=0.5, augment=[ColorJitter(0.4), Grayscale()])
-        loader = Loader(data, 256, image_transform=train)
+    Example:
+        >>> train = ImageTransform(224, crop=RandomResizedCrop(), flip=0.5, augment=[ColorJitter(0.4), Grayscale()])
+        >>> loader = Loader(open_dataset("cc3m", root="data"), 256, image_transform=train)
 
     Args:
         size: The side of a square, (height, width), a `ResolutionRamp`, `Patches` or `AspectBuckets`.

@@ -119,7 +119,7 @@ class Loader:
         self._shuffle = resolve_order(self._order, blend, whole_number("seed", seed, None), self._world_size)
 
         recipe = Recipe(
-            outputs=Outputs(fields, image_transform, text_transform, blend.bare_names),
+            outputs=Outputs(fields, image_transform, text_transform, blend.bare_names, blend.typed_members()),
             sample_transform=_checked_hook("sample_transform", sample_transform),
             collate_fn=_checked_hook("collate_fn", collate_fn),
             exif_orientation=exif_orientation,

@@ -17,7 +17,15 @@ def apply_transform(
 ) -> tuple[Any, Any, str]:
     """An RGB PIL image and a str, each through its transform, and the key.
 
-    A bad sample raises a `DataError`, which the chain's `map` logs before it goes on.
+    Example:
+        >>> item = next(iter(FileOpener(FileLister("data/cc3m/cc3m", "*.tar"), "b").load_from_tar().webdataset()))
+        >>> image, text, key = apply_transform(item, build_preprocess(224))
+
+    Returns:
+        The image, the text and the key.
+
+    Raises:
+        SampleError: For a bad sample. The chain's `map` logs that, and goes on.
     """
     key = item["__key__"]
     extensions = tuple(name for name in item if name.startswith("."))

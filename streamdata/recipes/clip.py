@@ -8,7 +8,17 @@ from streamdata.loading.loader import Loader
 
 
 def build_preprocess(input_size: int) -> ImageTransform:
-    """CLIP's: bicubic antialiased resize of the short side, centre crop, RGB, CLIP's mean and std."""
+    """CLIP's: bicubic antialiased resize of the short side, centre crop, RGB, CLIP's mean and std.
+
+    Example:
+        >>> transform = build_preprocess(224)
+
+    Returns:
+        `ImageTransform(input_size)`.
+
+    Raises:
+        ValueError: If `input_size` is below 1 or above 16,384.
+    """
     return ImageTransform(input_size)
 
 
@@ -18,6 +28,18 @@ def build_dataloader(args: Any, global_rank: int, world_size: int, is_train: boo
     `args` has `data_root`, `data_name` (a name or a list), `input_size`, `batch_size` (for each rank),
     `num_workers` and `pin_mem`, and may have `seed`. Training shuffles, and drops the last partial
     batch. Evaluation keeps dataset order, and drops nothing.
+
+    Example:
+        >>> from argparse import Namespace
+        >>> args = Namespace(data_root="data", data_name="cc3m", input_size=224, batch_size=32)
+        >>> vars(args).update(num_workers=8, pin_mem=True)
+        >>> loader = build_dataloader(args, global_rank=0, world_size=1)
+
+    Returns:
+        A `Loader` with CLIP's preprocessing.
+
+    Raises:
+        DataError: If the data is not found, or cannot be read.
     """
     return Loader(
         open_dataset(args.data_name, root=args.data_root),

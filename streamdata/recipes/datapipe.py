@@ -20,7 +20,17 @@ def build_datapipe(
     num_shards: int = 1,
     rank: int = 0,
 ) -> Pipe:
-    """An `IterDataPipe` of (image, text, key): share `rank` of `num_shards`, whatever the process group."""
+    """An `IterDataPipe` of (image, text, key): share `rank` of `num_shards`, whatever the process group.
+
+    Example:
+        >>> pipe = build_datapipe("data", "cc3m", build_preprocess(224), shuffle=True)
+
+    Returns:
+        A pipe for torch's `DataLoader`.
+
+    Raises:
+        DataError: If the data is not found, or cannot be read.
+    """
     samples = Samples(blend_of(open_dataset(ds_name, root=ds_root)))
     share = samples.shuffle().set_shuffle(shuffle).sharding_filter()
     share.apply_sharding(num_shards, rank)

@@ -42,8 +42,11 @@ class HfTrainer(Trainer):
     number of ranks, and predictions come in dataset order. Other datasets are treated as `Trainer` does.
 
     Example:
-        >>> fields = {"pixel_values": Field("image", ImageTransform(224)), "labels": "label"}
-        >>> trainer = HfTrainer(model, args, train_dataset=Loader(data, 32, fields=fields))  # doctest: +SKIP
+        >>> from transformers import TrainingArguments, ViTConfig, ViTForImageClassification
+        >>> model = ViTForImageClassification(ViTConfig(image_size=32, hidden_size=24, num_hidden_layers=1))
+        >>> fields = {"pixel_values": Field("image", ImageTransform(32)), "labels": "label"}
+        >>> loader = Loader(open_dataset("cc3m", root="data"), 32, fields=fields)
+        >>> trainer = HfTrainer(model, TrainingArguments("run"), train_dataset=loader)
 
     Raises:
         DataError: On resuming from a checkpoint that has no loader's state, or that of other data.

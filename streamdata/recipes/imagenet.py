@@ -36,6 +36,16 @@ def get_loader(
     Training takes a random resized crop and a flip, in random order; with `in_memory=0` in quasi-random
     order, and with `shuffle=0` in partition order. Evaluation takes a centre crop, in dataset order,
     and drops nothing. `distributed=0` means rank 0 of 1.
+
+    Example:
+        >>> path = write_ffcv_dataset(remote="data/cc3m/cc3m", write_path="train.ffcv")
+        >>> loader = get_loader(path, 8, num_workers=8, drop_last=True, local_rank=0, train=True, seed=0)
+
+    Returns:
+        A `Loader`.
+
+    Raises:
+        DataError: If the data is not found, or cannot be read.
     """
     transform = replace(TRAINING if train else EVALUATION, size=res)
     order = _training_order(shuffle, in_memory) if train else None
@@ -56,7 +66,18 @@ def get_train_loader_strong_aug(
     depth: int = 2,
     severity: float = 10,
 ) -> Loader:
-    """`get_loader` for training, with `depth` operations of RandAugment at magnitude `severity`."""
+    """`get_loader` for training, with `depth` operations of RandAugment at magnitude `severity`.
+
+    Example:
+        >>> loader = get_train_loader_strong_aug("data/cc3m/cc3m", 8, 8, drop_last=True, local_rank=0, seed=0)
+
+    Returns:
+        A `Loader`.
+
+    Raises:
+        DataError: If the data is not found, or cannot be read.
+        ValueError: If `severity` is not from 0 to 30.
+    """
     transform = replace(TRAINING, size=res, augment=RandAugment(depth, severity))
     order = _training_order(shuffle, in_memory)
     return _loader(data_pth, transform, order, batch_size, num_workers, drop_last, local_rank, seed, distributed)

@@ -40,6 +40,9 @@ Transform = Callable[[Any], Any]
 class ImagenetFfcvDataModule(LightningDataModule):
     """Exports class folders once to the node's scratch disk, and loads (images, labels) from there.
 
+    Example:
+        >>> module = ImagenetFfcvDataModule("imagenet", num_imgs_per_val_class=2)
+
     Args:
         data_dir: Has class folders under `train/` and `val/`. Validation is held out of `train/`,
             and `val/` is the test set.
@@ -51,6 +54,9 @@ class ImagenetFfcvDataModule(LightningDataModule):
         writer_config: Arguments of `write_ffcv_dataset`, over `smart` at 224.
         loader_config: Arguments of `Loader`, over quasi-random order with seed 1234. `shuffle` and
             `drop_last` apply to training alone.
+
+    Raises:
+        DataError: From `setup`, if an image is bad or a class has too few images to hold some out.
     """
 
     def __init__(

@@ -42,5 +42,14 @@ def open_clip_data(loader: Loader) -> _OpenClipData:
 
     Give the loader the tokenizer as `text_transform`. Tuples become (images, tokens). Dicts, which
     the loop of open_clip 4 wants, pass through: use `fields={"image": "image", "text": "text"}`.
+
+    Example:
+        >>> train = open_clip_data(Loader(open_dataset("cc3m", root="data"), 32, image_transform=ImageTransform()))
+
+    Returns:
+        An object whose `.dataloader` has `num_batches` for this rank, and `num_samples` for all.
+
+    Raises:
+        DataError: While iterating, as the loader does.
     """
     return _OpenClipData(loader)

@@ -23,6 +23,12 @@ class Cache:
     """Where a node keeps remote and compressed shards, and how much of them.
 
     `dir` is by default `shards` in the user's cache folder. `limit` is bytes, or a text like "50GB".
+
+    Example:
+        >>> cache = Cache("scratch", limit="200GB")
+
+    Raises:
+        ValueError: If `limit` is no size.
     """
 
     def __init__(self, dir: str | os.PathLike[str] | None = None, limit: int | float | str = "50GB") -> None:

@@ -74,6 +74,7 @@ TABLES = {
     "utf16.txt": SPREADSHEET.replace(";", "\t").encode("utf-16"),
     "excel.csv": SPREADSHEET.encode(),
     "spaced [1].csv": CSV.replace("stem,better", " stem , better").replace("000003", " 000003 ").encode(),
+    "edited.csv": CSV.replace("stem", "Stem").replace("0.5\n", "0.5\r\n  \n").encode(),
     "packed.csv.gz": gzip.compress(CSV.encode()),
     "lines.jsonl": (JSONL + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "array.json": f"[{JSONL.strip().replace(chr(10), ',')}]".encode(),
@@ -91,6 +92,19 @@ def test_a_table_that_is_not_utf8_or_has_stray_quotes_is_read(data, tmp_path):
     with pytest.warns(DataWarning, match="cp1252"):
         joined = data.join(table, on={"stem": "Image Path"}, missing="drop")
     assert joined.column("better").to_pylist() == ['"café € ', '5" nails']
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "stem,score\n000001,1\n000002,n/a\n"),
+        ("a.jsonl", '{"stem": "000001", "score": 1}\n{"stem": "000002", "score": "n/a"}'),
+    ],
+)
+def test_a_column_of_numbers_that_has_to_be_text_is_pointed_out(data, tmp_path, name, content):
+    with pytest.warns(DataWarning, match="score is read as text: 1 of its values are no numbers, such as 'n/a'"):
+        joined = data.join(write(tmp_path / name, content), "stem", missing="drop")
+    assert joined.column("score").to_pylist() == ["1", "n/a"]
 
 
 def test_a_table_may_be_many_files_a_url_or_have_numbers_for_keys(data, tmp_path):

@@ -112,6 +112,11 @@ def test_remote_files_are_counted_by_their_footers_and_can_be_skipped(tmp_path):
         assert contents(open_dataset(server.url + "/", skip_shards={"00000.parquet": 300})) == list(range(300, 500))
 
 
+def test_a_files_own_field_named_crop_comes_before_ours(tmp_path):
+    data = open_dataset(write_parquet(tmp_path / "a.parquet", [{"image": jpeg(), "crop": "wheat"}]))
+    assert list(Loader(data, 1, fields="crop")) == [["wheat"]]
+
+
 def test_an_image_that_is_only_a_path_is_never_opened(tmp_path):
     rows = [
         {"image": {"bytes": data, "path": str(write(tmp_path / "a.jpg", jpeg()))}, "label": n}
