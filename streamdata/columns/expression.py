@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from streamdata.columns.engine import Engine, cause_of, literal
 from streamdata.errors import ConfigError, suggest
+from streamdata.formats import arrow
 
 LONGEST = 100_000
 
@@ -57,8 +58,8 @@ class Expression:
             self._check(part)
         self.columns = self._columns_in(parts, columns)
 
-    def evaluate(self, table: pa.Table) -> NDArray[np.bool_]:
-        """For each row, whether it is true. As in SQL, it is not where an empty value leaves that open."""
+    def rows_that_pass(self, table: pa.Table) -> NDArray[np.int64]:
+        """As in SQL, a row does not pass where an empty value leaves that open."""
         connection = self._engine.connection
         connection.register("samples", table if table.num_columns else pa.table({"row": pa.nulls(len(table))}))
         try:
@@ -69,10 +70,10 @@ class Expression:
         finally:
             connection.unregister("samples")
         if result.null_count == len(result):
-            return np.zeros(len(result), bool)
+            return np.empty(0, np.int64)
         if result.type != pa.bool_():
             raise self._error(f"it gives {result.type}, not true or false", None, "Compare it: similarity > 0.3")
-        return result.fill_null(False).to_numpy()
+        return arrow.true_rows(result)
 
     def _parse(self) -> dict[str, Any]:
         [(serialized,)] = self._engine.rows(f"SELECT json_serialize_sql({literal(_SELECT + self._text)})")

@@ -169,7 +169,7 @@ def _filtered(source: Source, expression: str) -> Source:
             out.write(np.array([len(unknown), *unknown], "<i8").tobytes())
             first_row = 0
             for table in Scan(used.shards, checked.columns, "Filtering"):
-                stored = used.stored_numbers(first_row + np.flatnonzero(checked.evaluate(table)))
+                stored = used.stored_numbers(first_row + checked.rows_that_pass(table))
                 for number in unknown:
                     stored = stored[(stored < source.starts[number]) | (stored >= source.starts[number + 1])]
                 out.write(stored.astype("<i8", copy=False).data)
@@ -184,6 +184,8 @@ class _Matching:
     """A source with a join's columns, and which of its samples the table had."""
 
     def __init__(self, used: _InUse, joins: list[Joined], on: Iterable[str]) -> None:
+        from streamdata.formats import arrow
+
         source = used.source
         self._unknown = _unknown_shards(used, list(on))
         self._is_matched = np.zeros(source.stored_samples, bool)
@@ -191,8 +193,7 @@ class _Matching:
         for number, joined in zip(used.numbers.tolist(), joins):
             joined = replace(joined, is_known=number not in self._unknown)
             bound[number] = replace(bound[number], joins=(*bound[number].joins, joined))
-            is_matched = joined.read().column(MATCHED).to_numpy(zero_copy_only=False)
-            self._is_matched[source.starts[number] : source.starts[number + 1]] = is_matched
+            self._is_matched[source.starts[number] + arrow.true_rows(joined.read().column(MATCHED))] = True
         self.source = Source(bound, source.selection, source.unsearched)
 
     def unmatched(self) -> Ints:

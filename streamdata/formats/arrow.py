@@ -4,7 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 
 def write_table(file: BinaryIO, table: pa.Table) -> None:
@@ -70,3 +73,8 @@ def _as_text(value: Any) -> str | None:
         return None
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text.encode(errors="replace").decode()  # JSON may hold half a surrogate pair.
+
+
+def true_rows(flags: pa.Array | pa.ChunkedArray) -> NDArray[np.int64]:
+    """An empty value is not true. `to_numpy` is avoided, since it spends half a second on importing pandas."""
+    return np.from_dlpack(pc.indices_nonzero(flags).cast(pa.int64()))
