@@ -167,7 +167,6 @@ def unchanged(sample):
         {"num_workers": 0, "sample_transform": unchanged},
         {"num_workers": 0, "device": "cpu"},
     ],
-    ids=str,
 )
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.filterwarnings("ignore::streamdata.DataWarning")
