@@ -36,6 +36,13 @@ def keys_in_memory(keys: Iterable[Any]) -> pa.Table:
 
 
 def keys_in_files(files: list[StoredFile], column: str) -> pa.Table:
+    keys = _read_keys(files, column)
+    if not len(keys):
+        raise ConfigError(f"{files[0].shown} has no keys.", "If it was cut short, write or download it again.")
+    return keys
+
+
+def _read_keys(files: list[StoredFile], column: str) -> pa.Table:
     """A table's column of that name, a `.npy` array, or a key on each line."""
     if os.fspath(files[0].name).lower().removesuffix(".gz").endswith(_TABLES):
         with engine(reads_files=True) as duck:

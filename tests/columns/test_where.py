@@ -190,6 +190,8 @@ def test_keys_of_a_column_may_be_listed_or_in_any_usual_file(data, tmp_path):
     assert contents(data[:9].select_keys(write(tmp_path / "widths.txt", "140\n"), column="width")) == [4]
     with pytest.raises(DataError, match="holds int64, such as 100, 110, 120, and the keys are string"):
         data.select_keys(["wide"], column="width")
+    with pytest.raises(DataError, match=r"empty\.txt has no keys"):
+        data.select_keys(write(tmp_path / "empty.txt", "\n"), column="url")
     np.save(tmp_path / "objects.npy", np.array(urls, object))
     with pytest.raises(DataError, match="never unpickled"):
         data.select_keys(tmp_path / "objects.npy", column="url")
