@@ -58,9 +58,11 @@ def test_from_a_wheel_built_from_the_source_distribution(source, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_from_a_git_url(source, tmp_path):
     assert "libjpeg-turbo and the C kernel" in main_job(f"git+{source.as_uri()}", tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_still_works_and_says_so(source, tmp_path):
     assert "The C kernel is not built" in main_job(source, tmp_path, CC="false").stderr

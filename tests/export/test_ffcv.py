@@ -119,6 +119,7 @@ def test_every_kind_of_source_gives_the_same_file(export, shards):
         assert Path(export(source)).read_bytes() == expected
 
 
+@pytest.mark.slow
 def test_the_bytes_are_the_same_for_any_number_of_workers(export, image_folder, start_method):
     image_folder.transform = T.RandomResizedCrop(16)
     runs = [(0, 100), (2, 1), (1, 2)][: 2 if start_method == "spawn" else 3]

@@ -60,6 +60,7 @@ def test_the_kernel_is_built_and_has_libjpeg_turbo():
 
 @needs_pillow_13
 @pytest.mark.parametrize("size", [224, 448])
+@pytest.mark.slow
 def test_real_photos_match(shared, tmp_path, size):
     photos = [path.read_bytes() for path in sorted((shared / "photos").iterdir())]
     errors = errors_in_a_loader(tmp_path, photos, build_preprocess(size), reference(size))

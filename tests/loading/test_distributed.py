@@ -17,6 +17,7 @@ def test_ranks_step_together_gather_exactly_and_notice_differences(tmp_path):
     assert len(list(tmp_path.glob("finished-*"))) == 3
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_on_more_ranks_with_the_same_samples_and_loss(shards, tmp_path):
     (whole := tmp_path / "whole").mkdir(), (broken := tmp_path / "broken").mkdir()
     torchrun(2, "-m", "tests.programs.train", shards, whole, -1)

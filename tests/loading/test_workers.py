@@ -247,6 +247,7 @@ def private_megabytes(_):
 
 
 @pytest.mark.parametrize("start_method", ["spawn"], indirect=True)
+@pytest.mark.slow
 def test_spawned_workers_share_a_large_selection(shards, start_method, monkeypatch):
     def in_a_worker(data):
         return next(iter(Loader(data, 1, fields=Field("text", private_megabytes), num_workers=1))).item()

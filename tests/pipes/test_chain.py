@@ -150,6 +150,7 @@ def test_build_datapipe_works_under_fork_and_spawn_and_outlives_a_bad_image(tmp_
     )
 
 
+@pytest.mark.slow
 def test_in_a_process_group_sharding_is_automatic_unless_it_is_explicit(shards):
     assert torchrun(2, "-m", "tests.programs.pipes_in_a_group", shards).stdout.count("finished") == 2
 

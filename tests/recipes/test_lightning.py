@@ -122,6 +122,7 @@ def test_a_class_too_small_to_hold_out_from_is_named(imagenet):
         module(imagenet, num_imgs_per_val_class=10).setup("fit")
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_export_once_and_neither_trainer_shards_again(imagenet):
     pytest.importorskip("accelerate")
     output = torchrun(2, "-m", "tests.programs.trainers", imagenet).stdout

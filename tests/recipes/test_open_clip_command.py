@@ -78,6 +78,7 @@ def test_two_ranks_go_on_through_the_data_rank_0_validates_all_and_one_rank_resu
     assert list(map(sorted, resumed)) == list(map(sorted, epochs[1:]))
 
 
+@pytest.mark.slow
 def test_open_clip_2_trains_on_it_too(shards, tmp_path):
     if not (ROOT / ".peers/open_clip2").is_dir():
         pytest.skip("needs open_clip 2, which scripts/test installs")

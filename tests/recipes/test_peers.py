@@ -15,6 +15,7 @@ from tests.support.shards import picture
 
 
 @pytest.mark.parametrize(("peer", "takes_dicts"), [("", True), (".peers/open_clip2", False)])
+@pytest.mark.slow
 def test_open_clips_own_loop_trains_on_it(shards, peer, takes_dicts):
     pytest.importorskip("open_clip")
     if not (ROOT / peer).is_dir():

@@ -48,6 +48,7 @@ def test_fsspecs_chained_urls_work(bucket, options, tmp_path):
     assert labels(loaders(data, 8, 1, shuffle=False)) == list(range(24))
 
 
+@pytest.mark.slow
 def test_worker_processes_make_their_own_connections(bucket, options, s3, folder, tmp_path, start_method):
     main(["index", "--store", str(folder)])
     s3.put_file(str(folder / "streamdata.index"), f"{bucket}/data/streamdata.index")
@@ -58,6 +59,7 @@ def test_worker_processes_make_their_own_connections(bucket, options, s3, folder
     assert data[5]["label"] == 5  # And the parent's connection has survived them.
 
 
+@pytest.mark.slow
 def test_a_listing_of_more_than_a_thousand_objects_is_complete(s3, options):
     s3.mkdir("many")
     names, shard = [f"{number}.tar" for number in range(1100)], tar_bytes(samples([0]))

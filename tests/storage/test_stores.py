@@ -155,13 +155,14 @@ def test_a_server_is_not_asked_again_before_the_time_that_it_names(folder, monke
 
     def refuse_once(method, name):
         asked_at.append(clock[0])
+        server.refusal_headers = headers()  # Only now, since a date in them ages while the client starts.
         return "429" if len(asked_at) == 1 else None
 
     clock, asked_at = [0.0], []
     monkeypatch.setattr(cancellation, "pause", pause)
     monkeypatch.setattr("streamdata.storage.retry.time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     with Server(folder, kind) as server:
-        server.fault, server.refusal_headers = refuse_once, headers()
+        server.fault = refuse_once
         remote = RemoteFolder(TOPS[S3], "", S3.options(server)) if kind is S3 else RemoteFolder(server.url, "", {})
         assert b"".join(remote.chunks("sizes.json")) == (folder / "sizes.json").read_bytes()
     assert asked_at[0] == 0 and 25 <= asked_at[1] <= 27
