@@ -77,4 +77,4 @@ def _as_text(value: Any) -> str | None:
 
 def true_rows(flags: pa.Array | pa.ChunkedArray) -> NDArray[np.int64]:
     """An empty value is not true. `to_numpy` is avoided, since it spends half a second on importing pandas."""
-    return np.from_dlpack(pc.indices_nonzero(flags).cast(pa.int64()))
+    return np.from_dlpack(pc.indices_nonzero(flags)).view(np.int64)
