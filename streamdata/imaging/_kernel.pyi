@@ -8,15 +8,15 @@ def bind_libjpeg(library: bytes, /) -> bool:
 def bind_libwebp(library: bytes, /) -> bool:
     """The same for libwebp."""
 
-def instructions() -> str:
-    """Which passes this processor runs."""
+def instructions() -> list[str]:
+    """The passes that this processor can run, from the slowest to the fastest."""
 
 def measure(images: list[Any], exif_orientation: bool = False, /) -> bytearray:
     """Stored width, height and orientation of each image as int32; zeros for one that `render` would refuse."""
 
-def render(images: list[Any], views: list[tuple[Any, ...]], portable: bool = False, /) -> bytes:
+def render(images: list[Any], views: list[tuple[Any, ...]], level: int, /) -> bytes:
     """Makes every view of every image, and returns for each image whether it could.
 
     A view is (geometries, operations, out, fill, reducing_gap, layout, patch_size, element, scale, bias):
-    see `kernel.h`.
+    see `kernel.h`. `level` is a place in `instructions()`.
     """

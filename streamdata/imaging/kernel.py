@@ -51,7 +51,12 @@ def describe() -> str:
     """Which image path is active."""
     if not _kernel:
         return "Pillow and torch (the C kernel is not built)"
-    return f"{'libjpeg-turbo' if _has_libjpeg else 'Pillow'} and the C kernel ({_kernel.instructions()})"
+    return f"{'libjpeg-turbo' if _has_libjpeg else 'Pillow'} and the C kernel ({_kernel.instructions()[-1]})"
+
+
+def levels() -> range:
+    """Of the instructions that this processor has. 0 is portable C, and the last is the fastest."""
+    return range(len(_kernel.instructions()))
 
 
 def is_built() -> bool:
@@ -86,10 +91,10 @@ def measure(images: list[StoredImage], *, exif_orientation: bool = False) -> tup
     return sizes, orientations
 
 
-def render(images: list[StoredImage], targets: Sequence[Target], *, portable: bool = False) -> Sequence[int]:
+def render(images: list[StoredImage], targets: Sequence[Target], *, level: int = -1) -> Sequence[int]:
     """Makes every view of every image. Returns, for each image, whether it could."""
     if _kernel:
-        return _kernel.render(images, [target.as_tuple() for target in targets], portable)
+        return _kernel.render(images, [target.as_tuple() for target in targets], levels()[level])
     for row, image in enumerate(images):
         if isinstance(image, np.ndarray):
             for target in targets:

@@ -108,7 +108,7 @@ def test_decoding_only_the_crop_changes_no_pixel(subsampling, progressive):
 
 @pytest.mark.parametrize("dtype", ELEMENTS)
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("size", [32, 13, 5])
+@pytest.mark.parametrize("size", [40, 32, 13, 5])
 def test_vector_code_portable_code_and_torch_give_the_same_bits(dtype, channels_last, size):
     images = [np.asarray(noise(at, *shape)) for at, shape in enumerate(SHAPES[:-1])]
     # The scales reach float16's subnormal numbers and its overflow.
@@ -117,8 +117,20 @@ def test_vector_code_portable_code_and_torch_give_the_same_bits(dtype, channels_
     fast = render(images, format, geometry)
     assert fast.dtype == dtype
     assert fast.is_contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
-    assert torch.equal(fast, render(images, format, geometry, portable=True))
+    for level in kernel.levels():
+        assert torch.equal(fast, render(images, format, geometry, level=level))
     assert torch.equal(fast, format.normalise(render(images, Format(size, size + 8), geometry)))
+
+
+@pytest.mark.parametrize("interpolation", FILTERS)
+def test_every_level_gives_the_same_bits_at_every_scale(interpolation):
+    """The AVX-512 filter hands over to the AVX2 one where its inputs lie too far apart for one load."""
+    images = [np.asarray(noise(width, width, 37)) for width in range(16, 180)]
+    view = view_of(ImageTransform((19, 32), crop=Squash(), flip=0.5, interpolation=interpolation), 0)
+    geometry = view.geometry(kernel.measure(images)[0], hash_words(np.arange(len(images))))
+    portable = render(images, view.format, geometry, level=0)
+    for level in kernel.levels()[1:]:
+        assert torch.equal(render(images, view.format, geometry, level=level), portable)
 
 
 def test_random_crops_are_pinned_because_resumed_runs_rely_on_them():

@@ -112,10 +112,13 @@ def fuzz(kernel, seed, rounds):
         header = np.frombuffer(kernel.measure([image], True), np.int32).tolist()
         sides = [min(max(1, side), 2000) for side in header[:2]]
         views = [random_view(rng, sides) for _ in range(rng.randrange(1, 3))]
-        [done] = kernel.render([image], views)
-        fast = [view[2].tobytes() for view in views]
-        assert kernel.render([image], views, True) == bytes([done])
-        assert fast == [view[2].tobytes() for view in views]
+        [done] = kernel.render([image], views, 0)
+        portable = [view[2].tobytes() for view in views]
+        for level in range(1, len(kernel.instructions())):
+            for view in views:
+                view[2].fill(0)
+            assert kernel.render([image], views, level) == bytes([done])
+            assert portable == [view[2].tobytes() for view in views]
         rendered += done
     print(rendered, "rendered", rounds - rendered, "refused")
 

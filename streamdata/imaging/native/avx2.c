@@ -5,7 +5,6 @@
 #include <immintrin.h>
 #include <string.h>
 
-#define AVX2 __attribute__((target("avx2,f16c")))
 #define INLINE static inline __attribute__((always_inline)) AVX2
 #define IN_BOTH_LANES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
 #define ZERO -1 /* In a shuffle, an index that gives zero. */
@@ -57,16 +56,18 @@ INLINE void across_with(int taps, Filter filter, const uint8_t *const rows[4], u
     }
 }
 
-static AVX2 void across(const Filter *filter, const uint8_t *const rows[4], uint8_t *const out[4]) {
-    /* Copies that the stores cannot alias, so that they stay in registers. */
-    const uint8_t *const from[4] = {rows[0], rows[1], rows[2], rows[3]};
-    uint8_t *const to[4] = {out[0], out[1], out[2], out[3]};
-    switch (filter->taps) { /* The usual widths get unrolled loops. */
-    case 2: across_with(2, *filter, from, to); break;
-    case 4: across_with(4, *filter, from, to); break;
-    case 6: across_with(6, *filter, from, to); break;
-    case 8: across_with(8, *filter, from, to); break;
-    default: across_with(filter->taps, *filter, from, to);
+static AVX2 void across(const Filter *filter, const Rows *rows) {
+    for (size_t row = 0; row < rows->count; row += 4) {
+        const uint8_t *in[4];
+        uint8_t *out[4];
+        four_rows(rows, row, in, out);
+        switch (filter->taps) { /* The usual widths get unrolled loops. */
+        case 2: across_with(2, *filter, in, out); break;
+        case 4: across_with(4, *filter, in, out); break;
+        case 6: across_with(6, *filter, in, out); break;
+        case 8: across_with(8, *filter, in, out); break;
+        default: across_with(filter->taps, *filter, in, out);
+        }
     }
 }
 
@@ -233,11 +234,5 @@ static AVX2 void luma(const uint8_t *planes, size_t stride, size_t count, uint8_
     portable_passes.luma(planes + whole, stride, count - whole, out + whole);
 }
 
-const Passes *best_passes(void) {
-    static const Passes avx2_passes = {
-        "AVX2", across, down, store_planes, store_runs, finish, blend, luma, &avx2_painter};
-    return __builtin_cpu_supports("avx2") ? &avx2_passes : &portable_passes; /* F16C is older than AVX2. */
-}
-#else
-const Passes *best_passes(void) { return &portable_passes; }
+const Passes avx2_passes = {"AVX2", across, down, store_planes, store_runs, finish, blend, luma, &avx2_painter};
 #endif

@@ -6,7 +6,7 @@
  *     resample.c     pixels to rows of the size that is wanted
  *     operations.c   colour, blur and warps, on a canvas
  *     output.c       rows to their place in a batch
- *     portable.c, avx2.c    the inner loops that gain from being written in vector instructions
+ *     portable.c, avx2.c, avx512.c    the inner loops that gain from being written in vector instructions
  */
 #pragma once
 
@@ -83,12 +83,29 @@ typedef struct {
 } View;
 
 /* Output i is the sum of weights[i * taps + k] * input[first[i] + k], shifted right by `shift`.
- * `taps` is even, so a row of weights may end in zeros that lie past the input. */
+ * `taps` is even, so a row of weights may end in zeros that lie past the input. Outputs lie `step` inputs apart. */
 typedef struct {
     int size, taps, shift;
+    double step;
     int32_t *first, *count;
     int16_t *weights;
 } Filter;
+
+/* Rows to be filtered along their length, and where they go. */
+typedef struct {
+    const uint8_t *in;
+    uint8_t *out;
+    size_t count, in_stride, out_stride;
+} Rows;
+
+/* The passes work on four rows at once. Where fewer are left, the last stands in for the rest. */
+static inline void four_rows(const Rows *rows, size_t first, const uint8_t *in[4], uint8_t *out[4]) {
+    for (size_t i = 0; i < 4; i++) {
+        size_t row = MIN(first + i, rows->count - 1);
+        in[i] = rows->in + row * rows->in_stride;
+        out[i] = rows->out + row * rows->out_stride;
+    }
+}
 
 /* Memory that grows to the largest need and is used again, since fresh pages are slow. */
 typedef struct {
@@ -127,13 +144,12 @@ typedef struct {
     void (*apply)(Canvas *, const Operation *);
 } Painter;
 
-extern const Painter portable_painter, avx2_painter;
+extern const Painter portable_painter, avx2_painter, avx512_painter;
 
 /* The inner loops, in portable C or in vector instructions. All give the same bits. */
 struct Passes {
     const char *name;
-    /* Filters 4 rows along their length. */
-    void (*across)(const Filter *, const uint8_t *const rows[4], uint8_t *const out[4]);
+    void (*across)(const Filter *, const Rows *);
     /* Blends `count` rows of `bytes` bytes into one. */
     void (*down)(const int16_t *weights, int count, int shift, const uint8_t *rows, size_t stride,
                  size_t bytes, uint8_t *out);
@@ -151,8 +167,12 @@ struct Passes {
     const Painter *painter;
 };
 
-extern const Passes portable_passes;
-const Passes *best_passes(void);
+extern const Passes portable_passes, avx2_passes;
+Passes make_avx512_passes(void);
+
+/* On a function, these let the compiler use the instructions. module.c checks that the processor has them. */
+#define AVX2 __attribute__((target("avx2,f16c")))
+#define AVX512 __attribute__((target("avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni")))
 
 /* portable.c */
 void store_value(Element, float value, uint8_t *out);

@@ -7,6 +7,21 @@
 
 enum { MOST_VIEWS = 64, LARGEST_OUTPUT = 1 << 20 };
 
+/* Those that this processor can run, from the slowest to the fastest. */
+static Passes usable_passes[3];
+static int usable_count;
+
+static void find_usable_passes(void) {
+    usable_count = 0;
+    usable_passes[usable_count++] = portable_passes;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2")) /* F16C is older. */
+        usable_passes[usable_count++] = avx2_passes;
+    if (__builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vnni")) /* The rest is older. */
+        usable_passes[usable_count++] = make_avx512_passes();
+#endif
+}
+
 typedef struct {
     Py_ssize_t count;
     Py_buffer *buffers;
@@ -110,9 +125,10 @@ static void render_all(const Passes *passes, const Images *images, const View *v
 
 static PyObject *render(PyObject *self, PyObject *arguments) {
     PyObject *image_list, *view_list, *done = NULL;
-    int portable = false;
-    if (!PyArg_ParseTuple(arguments, "O!O!|p", &PyList_Type, &image_list, &PyList_Type, &view_list, &portable))
+    int level;
+    if (!PyArg_ParseTuple(arguments, "O!O!i", &PyList_Type, &image_list, &PyList_Type, &view_list, &level))
         return NULL;
+    if (level < 0 || level >= usable_count) return PyErr_Format(PyExc_ValueError, "there is no level %d", level);
     Py_ssize_t view_count = PyList_GET_SIZE(view_list);
     if (view_count < 1 || view_count > MOST_VIEWS)
         return PyErr_Format(PyExc_ValueError, "there must be from 1 to %d views", MOST_VIEWS);
@@ -126,7 +142,7 @@ static PyObject *render(PyObject *self, PyObject *arguments) {
     if (ready && (done = PyBytes_FromStringAndSize(NULL, images.count))) {
         char *flags = PyBytes_AS_STRING(done);
         Py_BEGIN_ALLOW_THREADS
-        render_all(portable ? &portable_passes : best_passes(), &images, views, view_count, flags);
+        render_all(&usable_passes[level], &images, views, view_count, flags);
         Py_END_ALLOW_THREADS
     }
     for (Py_ssize_t v = 0; v < view_count; v++) {
@@ -167,7 +183,15 @@ static PyObject *bind_libwebp(PyObject *self, PyObject *arguments) {
     return PyArg_ParseTuple(arguments, "y", &library) ? PyBool_FromLong(webp_bind(library)) : NULL;
 }
 
-static PyObject *instructions(PyObject *self, PyObject *none) { return PyUnicode_FromString(best_passes()->name); }
+static PyObject *instructions(PyObject *self, PyObject *none) {
+    PyObject *names = PyList_New(0);
+    for (int level = 0; names && level < usable_count; level++) {
+        PyObject *name = PyUnicode_FromString(usable_passes[level].name);
+        if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
 
 static PyMethodDef methods[] = {{"render", render, METH_VARARGS, NULL},
                                 {"measure", measure, METH_VARARGS, NULL},
@@ -179,6 +203,7 @@ static PyMethodDef methods[] = {{"render", render, METH_VARARGS, NULL},
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
+    find_usable_passes();
     prepare_noise();
     return PyModule_Create(&module);
 }

@@ -1,7 +1,7 @@
 /* Augmentation on a canvas, one function to an operation, with Pillow's and torchvision's rounding.
  *
- * The loops are plain C that the compiler vectorises. The end of the file compiles them twice, for any
- * processor and for AVX2, so the two cannot differ. */
+ * The loops are plain C that the compiler vectorises. The end of the file compiles them for any
+ * processor, for AVX2 and for AVX-512, so the three cannot differ. */
 #include <math.h>
 #include <string.h>
 
@@ -434,5 +434,6 @@ INLINE void apply(Canvas *canvas, const Operation *operation) {
 
 PAINTER(portable, )
 #if defined(__x86_64__)
-PAINTER(avx2, __attribute__((target("avx2"))))
+PAINTER(avx2, AVX2)
+PAINTER(avx512, AVX512)
 #endif

@@ -14,7 +14,7 @@ static inline uint8_t to_level(int32_t sum, int shift) {
 }
 
 /* One pixel of each of the four rows makes 16 lanes, of which every fourth is idle. */
-static void across(const Filter *filter, const uint8_t *const rows[4], uint8_t *const out[4]) {
+static void across_four(const Filter *filter, const uint8_t *const rows[4], uint8_t *const out[4]) {
     const Filter f = *filter;
     for (size_t x = 0; x < (size_t)f.size; x++) {
         int32_t sums[16];
@@ -28,6 +28,15 @@ static void across(const Filter *filter, const uint8_t *const rows[4], uint8_t *
         KEEP_AS_LOOP
         for (int i = 0; i < 16; i++) lanes[i] = to_level(sums[i], f.shift);
         for (int row = 0; row < 4; row++) memcpy(out[row] + 3 * x, lanes + 4 * row, 4);
+    }
+}
+
+static void across(const Filter *filter, const Rows *rows) {
+    for (size_t row = 0; row < rows->count; row += 4) {
+        const uint8_t *in[4];
+        uint8_t *out[4];
+        four_rows(rows, row, in, out);
+        across_four(filter, in, out);
     }
 }
 

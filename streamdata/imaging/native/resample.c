@@ -109,7 +109,7 @@ static Filter make_filter(const Sampling *s, uint8_t *memory) {
     for (size_t k = 0; k < (size_t)taps; k++) /* The offset makes truncation round negative weights too. */
         for (size_t i = 0; i < (size_t)size; i++)
             weights[i * taps + k] = (int)(exact[k * size + i] * sums[i] + 32768.5f) - 32768;
-    return (Filter){size, taps, shift, first, count, weights};
+    return (Filter){size, taps, shift, s->step, first, count, weights};
 }
 
 /* The two filters of one image, and what they work on. Rows are counted from the first needed one. */
@@ -121,17 +121,15 @@ typedef struct {
     uint8_t *rows; /* Room for rows between the passes. */
 } Work;
 
+enum { STRIP = 16 }; /* Rows that are filtered across at once. They stay in the nearest cache. */
+
 static size_t row_bytes(size_t pixels) { return 3 * pixels + SLACK; }
 
 static void filter_across(const Work *work, const uint8_t *in, size_t stride, size_t count, uint8_t *out) {
-    for (size_t row = 0; row < count; row += 4) {
-        const uint8_t *from[4];
-        uint8_t *to[4];
-        for (size_t i = 0; i < 4; i++) {
-            size_t at = row + i < count ? row + i : row;
-            from[i] = in + at * stride, to[i] = out + at * row_bytes(work->across.size);
-        }
-        work->passes->across(&work->across, from, to);
+    size_t out_stride = row_bytes(work->across.size);
+    for (size_t row = 0; row < count; row += STRIP) {
+        Rows strip = {in + row * stride, out + row * out_stride, MIN(count - row, STRIP), stride, out_stride};
+        work->passes->across(&work->across, &strip);
     }
 }
 
@@ -161,9 +159,9 @@ static void across_then_down(const Work *work) {
 
 static void down_then_across(const Work *work) {
     size_t size = work->across.size, width = work->input.box.right - work->input.box.left;
-    uint8_t *finished = work->rows, *blended = finished + 4 * row_bytes(size);
-    for (int y = 0; y < work->down.size; y += 4) {
-        size_t count = work->down.size - y < 4 ? work->down.size - y : 4;
+    uint8_t *finished = work->rows, *blended = finished + STRIP * row_bytes(size);
+    for (int y = 0; y < work->down.size; y += STRIP) {
+        size_t count = MIN(work->down.size - y, STRIP);
         for (size_t i = 0; i < count; i++)
             filter_down(work, y + i, work->input.data, work->input.stride, width, blended + i * row_bytes(width));
         filter_across(work, blended, row_bytes(width), count, finished);
@@ -191,7 +189,8 @@ bool resample(const Passes *passes, const Pixels *pixels, const Geometry *geomet
     size_t corner = (box.top - pixels->box.top) * pixels->stride + 3 * (size_t)(box.left - pixels->box.left);
     bool has_room_after = corner + (height + 1) * pixels->stride + SLACK <= pixels->readable;
     size_t x_bytes = filter_bytes(&x), y_bytes = filter_bytes(&y);
-    size_t rows_bytes = down_first ? 4 * row_bytes(size) + 5 * row_bytes(width) : (height + 2) * row_bytes(size);
+    size_t strips_bytes = STRIP * row_bytes(size) + (STRIP + 1) * row_bytes(width);
+    size_t rows_bytes = down_first ? strips_bytes : (height + 2) * row_bytes(size);
     size_t copy_bytes = has_room_after ? 0 : (height + 1) * 3 * width + SLACK;
     uint8_t *memory = reserve(scratch, x_bytes + y_bytes + rows_bytes + copy_bytes);
     if (!memory) return false;
