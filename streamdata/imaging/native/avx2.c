@@ -234,5 +234,6 @@ static AVX2 void luma(const uint8_t *planes, size_t stride, size_t count, uint8_
     portable_passes.luma(planes + whole, stride, count - whole, out + whole);
 }
 
-const Passes avx2_passes = {"AVX2", across, down, store_planes, store_runs, finish, blend, luma, &avx2_painter};
+const Passes avx2_passes = {
+    "AVX2", across, down, store_planes, store_runs, finish, blend, luma, portable_look_up, &avx2_painter};
 #endif

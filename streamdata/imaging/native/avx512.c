@@ -138,12 +138,40 @@ static AVX512 void store_planes(const Format *format, const uint8_t *row, size_t
     }
 }
 
+/* A permutation picks among 128 bytes. The level's top bit chooses the half of the table. */
+static AVX512 void look_up(uint8_t *levels, size_t count, const uint8_t *table) {
+    __m512i quarters[4];
+    for (int i = 0; i < 4; i++) quarters[i] = _mm512_loadu_si512(table + 64 * i);
+    size_t whole = count / 64 * 64;
+    for (size_t at = 0; at < whole; at += 64) {
+        __m512i old = _mm512_loadu_si512(levels + at);
+        __m512i if_dark = _mm512_permutex2var_epi8(quarters[0], old, quarters[1]);
+        __m512i if_bright = _mm512_permutex2var_epi8(quarters[2], old, quarters[3]);
+        _mm512_storeu_si512(levels + at, _mm512_mask_blend_epi8(_mm512_movepi8_mask(old), if_dark, if_bright));
+    }
+    portable_look_up(levels + whole, count - whole, table);
+}
+
+/* With a constant base there are only 256 results, and looking them up is quicker than working them out. */
+static void blend(uint8_t *levels, size_t count, const uint8_t *plane, uint8_t constant, float factor) {
+    if (plane) {
+        avx2_passes.blend(levels, count, plane, constant, factor);
+        return;
+    }
+    uint8_t table[256];
+    for (int level = 0; level < 256; level++) table[level] = level;
+    avx2_passes.blend(table, 256, NULL, constant, factor);
+    look_up(levels, count, table);
+}
+
 Passes make_avx512_passes(void) {
     Passes passes = avx2_passes;
     passes.name = "AVX-512";
     passes.across = across;
     passes.down = down;
     passes.store_planes = store_planes;
+    passes.blend = blend;
+    passes.look_up = look_up;
     passes.painter = &avx512_painter;
     return passes;
 }

@@ -164,6 +164,8 @@ struct Passes {
     void (*blend)(uint8_t *levels, size_t count, const uint8_t *plane, uint8_t constant, float factor);
     /* Pillow's grey of three planes that lie `stride` bytes apart. */
     void (*luma)(const uint8_t *planes, size_t stride, size_t count, uint8_t *out);
+    /* In place, each level becomes its entry in a table of 256. */
+    void (*look_up)(uint8_t *levels, size_t count, const uint8_t *table);
     const Painter *painter;
 };
 
@@ -176,6 +178,7 @@ Passes make_avx512_passes(void);
 
 /* portable.c */
 void store_value(Element, float value, uint8_t *out);
+void portable_look_up(uint8_t *levels, size_t count, const uint8_t *table);
 
 /* output.c: one image's place in a batch. */
 typedef struct {

@@ -173,18 +173,13 @@ INLINE void posterize(uint8_t *levels, size_t count, int32_t bits) {
     for (size_t i = 0; i < count; i++) levels[i] &= kept;
 }
 
-INLINE void look_up(uint8_t *restrict levels, size_t count, const uint8_t *restrict table) {
-#pragma GCC unroll 8
-    for (size_t i = 0; i < count; i++) levels[i] = table[levels[i]];
-}
-
-INLINE void autocontrast(uint8_t *levels, size_t count) {
+INLINE void autocontrast(const Passes *passes, uint8_t *levels, size_t count) {
     uint8_t least = 255, most = 0, table[256];
     for (size_t i = 0; i < count; i++) least = MIN(least, levels[i]), most = MAX(most, levels[i]);
     if (most == least || most - least == 255) return;
     double scale = 255.0 / (most - least);
     for (int level = 0; level < 256; level++) table[level] = clipped((int32_t)(level * scale - least * scale));
-    look_up(levels, count, table);
+    passes->look_up(levels, count, table);
 }
 
 INLINE void count_levels(const uint8_t *levels, size_t count, size_t histogram[256]) {
@@ -197,7 +192,7 @@ INLINE void count_levels(const uint8_t *levels, size_t count, size_t histogram[2
         histogram[level] = (size_t)counts[0][level] + counts[1][level] + counts[2][level] + counts[3][level];
 }
 
-INLINE void equalize(uint8_t *levels, size_t count) {
+INLINE void equalize(const Passes *passes, uint8_t *levels, size_t count) {
     size_t histogram[256], brightest = 255;
     count_levels(levels, count, histogram);
     while (!histogram[brightest]) brightest--;
@@ -208,7 +203,7 @@ INLINE void equalize(uint8_t *levels, size_t count) {
         table[level] = MIN(darker / step, 255);
         darker += histogram[level];
     }
-    look_up(levels, count, table);
+    passes->look_up(levels, count, table);
 }
 
 /* ---- Filters ---- */
@@ -412,10 +407,10 @@ INLINE void apply(Canvas *canvas, const Operation *operation) {
     case SOLARIZE_ADD: solarize_add(canvas->planes, 3 * area, clipped((int32_t)first)); break;
     case POSTERIZE: posterize(canvas->planes, 3 * area, (int32_t)first); break;
     case AUTOCONTRAST:
-        for (size_t c = 0; c < 3; c++) autocontrast(plane(canvas, c), area);
+        for (size_t c = 0; c < 3; c++) autocontrast(canvas->passes, plane(canvas, c), area);
         break;
     case EQUALIZE:
-        for (size_t c = 0; c < 3; c++) equalize(plane(canvas, c), area);
+        for (size_t c = 0; c < 3; c++) equalize(canvas->passes, plane(canvas, c), area);
         break;
     case BLUR: blur(canvas, first, arguments[1], arguments[2]); break;
     case WARP: warp(canvas, arguments, (int)arguments[6], arguments + 7); break;

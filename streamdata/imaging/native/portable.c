@@ -137,5 +137,10 @@ static void luma(const uint8_t *planes, size_t stride, size_t count, uint8_t *ou
     for (size_t i = 0; i < count; i++) out[i] = (19595 * red[i] + 38470 * green[i] + 7471 * blue[i] + 32768) >> 16;
 }
 
+void portable_look_up(uint8_t *restrict levels, size_t count, const uint8_t *restrict table) {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < count; i++) levels[i] = table[levels[i]];
+}
+
 const Passes portable_passes = {
-    "portable C", across, down, store_planes, store_runs, finish, blend, luma, &portable_painter};
+    "portable C", across, down, store_planes, store_runs, finish, blend, luma, portable_look_up, &portable_painter};

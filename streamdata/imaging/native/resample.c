@@ -6,10 +6,14 @@
 
 #include "kernel.h"
 
+enum { LINE = 64 }; /* Of the cache. A vector that lies in two takes twice as long to load. */
+
+static size_t whole_lines(size_t bytes) { return (bytes + LINE - 1) / LINE * LINE; }
+
 uint8_t *reserve(Scratch *scratch, size_t bytes) {
     if (bytes > scratch->capacity) {
         free(scratch->data);
-        scratch->data = malloc(bytes);
+        if (posix_memalign((void **)&scratch->data, LINE, bytes)) scratch->data = NULL;
         scratch->capacity = scratch->data ? bytes : 0;
     }
     return scratch->data;
@@ -70,7 +74,9 @@ Box box_needed(const Geometry *geometry, int reduction) {
 
 static size_t most_taps(const Sampling *s) { return (size_t)(2 * s->reach) + 4; }
 
-static size_t filter_bytes(const Sampling *s) { return (4 + 2 * most_taps(s)) * s->axis.size * sizeof(float); }
+static size_t filter_bytes(const Sampling *s) {
+    return whole_lines((4 + 2 * most_taps(s)) * s->axis.size * sizeof(float));
+}
 
 /* Distances become weights. */
 static void weigh(Interpolation interpolation, float *values, int count) {
@@ -121,9 +127,9 @@ typedef struct {
     uint8_t *rows; /* Room for rows between the passes. */
 } Work;
 
-enum { STRIP = 16 }; /* Rows that are filtered across at once. They stay in the nearest cache. */
+enum { STRIP = 32 }; /* Rows that are filtered across at once. They stay in the nearest cache. */
 
-static size_t row_bytes(size_t pixels) { return 3 * pixels + SLACK; }
+static size_t row_bytes(size_t pixels) { return whole_lines(3 * pixels + SLACK); }
 
 static void filter_across(const Work *work, const uint8_t *in, size_t stride, size_t count, uint8_t *out) {
     size_t out_stride = row_bytes(work->across.size);
