@@ -14,6 +14,7 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -67,29 +68,38 @@ def stages(opening: Callable[[], Dataset]) -> Iterator[int]:
         yield sum(1 for _ in islice(batches, STEPS))
 
 
-def measure(opening: Callable[[], Dataset], requests: Callable[[], int], cache: Path, rounds: int) -> list[Cost]:
-    """Each round starts with an empty cache. Tracing slows a run down, so memory has a round of its own."""
-    runs = []
-    for is_traced in [False] * rounds + [True]:
-        shutil.rmtree(cache, ignore_errors=True)
-        if is_traced:
-            tracemalloc.start()
-        gc.collect()  # So that no round pays for the last one's garbage.
-        run = []
-        requests()
-        held = 0
+def run_once(opening: Callable[[], Dataset], requests: Callable[[], int], cache: Path) -> list[Cost]:
+    """Each stage's cost, from an empty cache."""
+    shutil.rmtree(cache, ignore_errors=True)
+    gc.collect()  # So that no run pays for the last one's garbage.
+    costs = []
+    requests()
+    tracemalloc.reset_peak()
+    held, _ = tracemalloc.get_traced_memory()
+    began = time.perf_counter()
+    for times in stages(opening):
+        seconds = time.perf_counter() - began
+        now, peak = tracemalloc.get_traced_memory()
+        costs.append(Cost(seconds / times, peak - held, requests() / times))
+        tracemalloc.reset_peak()
+        held = now
         began = time.perf_counter()
-        for times in stages(opening):
-            seconds = time.perf_counter() - began
-            now, peak = tracemalloc.get_traced_memory()
-            run.append(Cost(seconds / times, peak - held, requests() / times))
-            tracemalloc.reset_peak()
-            held = now
-            began = time.perf_counter()
-        tracemalloc.stop()
-        runs.append(run)
-    timed = np.median(runs[:-1], axis=0)
-    return [Cost(seconds, traced.memory, count) for (seconds, _, count), traced in zip(timed, runs[-1])]
+    return costs
+
+
+def measure(opening: Callable[[int], Dataset], requests: Callable[[], int], cache: Path, rounds: int) -> np.ndarray:
+    """Costs by size and stage. The sizes take turns. Tracing slows a run down, so memory has a round of its own."""
+
+    def one_round() -> list[list[Cost]]:
+        return [run_once(partial(opening, size), requests, cache) for size in SIZES]
+
+    costs = np.median([one_round() for _ in range(rounds)], axis=0)
+    tracemalloc.start()
+    traced = np.array(one_round())
+    tracemalloc.stop()
+    memory = Cost._fields.index("memory")
+    costs[..., memory] = traced[..., memory]
+    return costs
 
 
 def opens_under(folder: Path) -> Callable[[], int]:
@@ -123,8 +133,8 @@ def show_growth(root: Path, server: Remote, cache: Path, rounds: int) -> None:
     rows = []
     for place, (opening, requests) in places.items():
         opening(SIZES[0])  # Imports and connects.
-        costs = [measure(lambda size=size, opening=opening: opening(size), requests, cache, rounds) for size in SIZES]
-        for stage, small, large in zip(STAGES, *costs):
+        few, many = measure(opening, requests, cache, rounds)
+        for stage, small, large in zip(STAGES, map(Cost._make, few), map(Cost._make, many)):
             rows.append(
                 [
                     f"{place}, {stage}",

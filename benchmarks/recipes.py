@@ -34,18 +34,18 @@ def quick_race(contenders: dict[str, Contender], rounds: int) -> dict[str, Resul
     return race(contenders, rounds, slice_seconds=1.0, start_together=True)
 
 
-def against_our_bare_rate(shards: str, short_captions: str, args: argparse.Namespace) -> None:
-    """The tokenizer's own time grows with the caption, and no loader can spare it. So there are two lengths."""
+def against_our_bare_rate(shards: str, args: argparse.Namespace) -> None:
+    """No loader can spare the tokenizer's own time. So the recipes that have one also run without it."""
     contenders = {recipe: ours(shards, args.workers, recipe) for recipe in RECIPES}
     for recipe in WITH_TOKENIZER:
-        contenders[f"{recipe}, short"] = ours(short_captions, args.workers, recipe)
+        contenders[f"{recipe}, no tokenizer"] = ours(shards, args.workers, recipe, tokenizes=False)
     results = quick_race(contenders, args.rounds)
     shares = {name: f"{result.over(results['bare']):.2f}" for name, result in results.items()}
     rows = []
     for recipe, (title, target) in RECIPES.items():
         goal = f"≥ {target}" if target else ""
-        rows.append([title, results[recipe], shares[recipe], shares.get(f"{recipe}, short", ""), goal])
-    header = ["recipe", "images a second", "share of the bare rate", "with captions of two words", "target"]
+        rows.append([title, results[recipe], shares[recipe], shares.get(f"{recipe}, no tokenizer", ""), goal])
+    header = ["recipe", "images a second", "share of the bare rate", "without the tokenizer", "target"]
     workloads.print_table(header, rows)
 
 
@@ -115,7 +115,7 @@ def main() -> None:
         images = workloads.photos(args.photos, "web")
         shards = workloads.write_shards(args.scratch / "shards", images, SAMPLES, captions=captions(args.photos))
         if args.only in (None, "shares"):
-            against_our_bare_rate(shards, workloads.write_shards(args.scratch / "short", images, SAMPLES), args)
+            against_our_bare_rate(shards, args)
         if args.only in (None, "peers"):
             against_peers(shards, args)
         if args.only in (None, "files"):

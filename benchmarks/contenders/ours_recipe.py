@@ -17,7 +17,7 @@ def epochs(job: Job) -> Iterator[Any]:
         open_dataset(job.source),
         job.batch_size,
         image_transform=views,
-        text_transform=recipes.tokenizer_of(recipe),
+        text_transform=recipes.tokenizer_of(recipe) if job.options.get("tokenizes", True) else None,
         fields=("image", "text"),
         num_workers=job.workers,
         exif_orientation=job.options.get("exif_orientation", False),
