@@ -29,17 +29,20 @@ class Scan:
         self._warn_of_downloads()
         lacking: dict[str, list[str]] = {name: [] for name in self.names}
         waiting: list[pa.Table] = []
+        waiting_rows = 0
         tables = tqdm(self._read_ahead(), self.purpose, len(self.shards), unit=" shards", disable=None, delay=1)
         for bound, table in zip(self.shards, tables, strict=True):
             if table is None:  # A skipped shard.
                 table = arrow.no_columns(bound.shard.count)
-            elif len(table):
+            elif len(table) and table.num_columns < len(lacking):
                 for name in lacking.keys() - set(table.column_names):
                     lacking[name].append(bound.shard.file.shown)
             waiting.append(table)
-            if sum(map(len, waiting)) >= _ROWS_AT_ONCE:
+            waiting_rows += len(table)
+            if waiting_rows >= _ROWS_AT_ONCE:
                 yield self.end_to_end(waiting)
                 waiting = []
+                waiting_rows = 0
         if waiting:
             yield self.end_to_end(waiting)
         for name, shards in lacking.items():
@@ -65,10 +68,11 @@ class Scan:
             pool.shutdown(cancel_futures=True)
 
     def end_to_end(self, tables: list[pa.Table]) -> pa.Table:
+        runs = arrow.join_alike(tables)
         columns = {}
         for name in self.names:
             pieces = []
-            for table in tables:
+            for table in runs:
                 is_there = name in table.column_names
                 pieces.append(arrow.plain(table[name]) if is_there else pa.chunked_array([pa.nulls(len(table))]))
             try:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -41,6 +42,18 @@ def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_float16(column.type):
         return column.cast(pa.float32())
     return column
+
+
+def join_alike(tables: Sequence[pa.Table]) -> list[pa.Table]:
+    """Neighbours with one schema become one table, so that what follows is done once for them all."""
+    joined = []
+    for schema, group in groupby(tables, lambda table: table.schema):
+        alike = list(group)
+        if len(schema):
+            joined.append(pa.concat_tables(alike))
+        else:  # Arrow would lose the rows.
+            joined.append(no_columns(sum(map(len, alike))))
+    return joined
 
 
 def concatenate(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:

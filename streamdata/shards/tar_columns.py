@@ -90,7 +90,7 @@ def _opened(file: StoredFile) -> Iterator[pq.ParquetFile]:
     try:
         with file.open() as local:
             try:
-                yield pq.ParquetFile(local)
+                yield pq.ParquetFile(local, pre_buffer=False)
             except (pa.ArrowException, OSError) as error:
                 raise ShardError(f"{file.shown} cannot be read as Parquet: {error}") from None
     except ShardError as error:  # The usual advice would be to skip it, and it is no shard.

@@ -195,3 +195,10 @@ def test_keys_of_a_column_may_be_listed_or_in_any_usual_file(data, tmp_path):
     np.save(tmp_path / "objects.npy", np.array(urls, object))
     with pytest.raises(DataError, match="never unpickled"):
         data.select_keys(tmp_path / "objects.npy", column="url")
+
+
+def test_neighbouring_shards_that_lack_a_column_keep_their_rows(tmp_path):
+    for shard, document in enumerate([{}, {}, {"n": 1}, {"n": 2}]):
+        write_tar(tmp_path / f"{shard}.tar", [("a.jpg", jpeg()), ("a.json", json.dumps(document))])
+    with pytest.warns(DataWarning, match=r"2 shard\(s\)"):
+        assert open_dataset(tmp_path).column("n").to_pylist() == [None, None, 1, 2]
