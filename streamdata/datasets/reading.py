@@ -1,5 +1,6 @@
 """Reading rows of shards: all the bytes in one go, and then each source's value."""
 
+from collections import deque
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,8 @@ Row = tuple[BoundShard, int]
 class Record:
     """The members of one sample that hold some sources, read but not yet decoded."""
 
-    entry: Entry
+    key: str
+    extensions: tuple[str, ...]  # Of all its members.
     lookup: Lookup
     members: Sequence[Any] = ()
     size: int = 0  # Of what was read, in bytes.
@@ -33,14 +35,14 @@ class Record:
         if reader is None:
             return self._from_column(name_of(source))
         member, decode = reader
-        return decode(self.members[member], self.entry.key)
+        return decode(self.members[member], self.key)
 
     def _from_column(self, source: str) -> Any:
         if self.row:
             bound, row = self.row
             column = bound.column_for(source)
             if column:
-                return convert(source, bound.value(column, row), self.entry.key)
+                return convert(source, bound.value(column, row), self.key)
         raise MissingFieldError(source)
 
 
@@ -48,37 +50,42 @@ def read_records(
     rows: Sequence[Row], sources: tuple[Source, ...], *, by_range: bool, sparse: Set[Shard] = frozenset()
 ) -> list[Record]:
     """With `by_range`, remote shards are not downloaded whole if that can be helped. `sparse` ones never are."""
-    records = []
+    located: deque[tuple[Entry, Lookup, int, SampleError | None]] = deque()
     spans: list[Span] = []
-    span_ends = []
-    for row in rows:
-        bound, number = row
+    for bound, number in rows:
         entry = bound.shard.entry(number)
-        record = Record(entry, look_up(sources, entry.members, bound.places), row=row)
+        lookup = look_up(sources, entry.members, bound.places)
         try:
-            spans += bound.shard.locate(entry, record.lookup.members)
+            own_spans = bound.shard.locate(entry, lookup.members)
+            spans += own_spans
+            located.append((entry, lookup, len(own_spans), None))
         except SampleError as error:
-            record.error = detached(error)
-        records.append(record)
-        span_ends.append(len(spans))
+            located.append((entry, lookup, 0, detached(error)))
 
     shards = {bound.shard for bound, _ in rows}
     ranged = {shard.file for shard in shards if by_range and shard.file.folder.is_remote and shard.has_offsets}
-    blobs = read_spans(spans, by_range=ranged, sparse={shard.file for shard in shards & sparse})
+    blobs = deque(read_spans(spans, by_range=ranged, sparse={shard.file for shard in shards & sparse}))
     for shard in shards:
         shard.confirm_unchanged()
 
-    start = 0
-    for (bound, _), record, end in zip(rows, records, span_ends):
-        if record.error is None:
-            own = blobs[start:end]
-            record.size = sum(map(len, own))
-            try:
-                record.members = bound.shard.unpack(record.entry, record.lookup.members, own)
-            except SampleError as error:
-                record.error = detached(error)
-        start = end
+    # Entries and blobs are let go one by one. When objects pile up, Python looks for garbage, and all threads wait.
+    records = []
+    for row in rows:
+        bound, _ = row
+        entry, lookup, span_count, failure = located.popleft()
+        record = Record(entry.key, entry.members, lookup, error=failure, row=row)
+        if failure is None:
+            _unpack(record, bound.shard, entry, [blobs.popleft() for _ in range(span_count)])
+        records.append(record)
     return records
+
+
+def _unpack(record: Record, shard: Shard, entry: Entry, blobs: list[memoryview]) -> None:
+    record.size = sum(map(len, blobs))
+    try:
+        record.members = tuple(shard.unpack(entry, record.lookup.members, blobs))
+    except SampleError as error:
+        record.error = detached(error)
 
 
 def read_rows(
@@ -89,9 +96,9 @@ def read_rows(
     for record in read_records(rows, sources, by_range=by_range):
         try:
             values = [_plain(record.value(number, source), source) for number, source in enumerate(sources)]
-            results.append((record.entry.key, values))
+            results.append((record.key, values))
         except SampleError as error:
-            results.append((record.entry.key, detached(error)))
+            results.append((record.key, detached(error)))
     return results
 
 

@@ -149,7 +149,7 @@ class Job:
         return records
 
     def decode(self, spec: BatchSpec, records: Sequence[Record], memory: Memory) -> Part:
-        part = Part([record.entry.key for record in records])
+        part = Part([record.key for record in records])
         with part.usage.timing("decode"):
             for row, record in enumerate(records):
                 if record.error:

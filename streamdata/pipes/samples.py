@@ -51,10 +51,10 @@ class SampleReader:
                     if not bound.shard.is_tar:
                         raise DataError(f"{bound.shard.file.shown} is not a tar shard.", "Read it with Loader.")
                     request.cursor.done += 1
-                    key, extensions, _ = record.entry
-                    self._bad_samples.record(1, [(key, record.error)] if record.error else [])
+                    self._bad_samples.record(1, [(record.key, record.error)] if record.error else [])
                     if not record.error:
-                        item = Item(__key__=key, **dict(zip(extensions, map(io.BytesIO, record.members))))
+                        members = dict(zip(record.extensions, map(io.BytesIO, record.members)))
+                        item = Item(__key__=record.key, **members)
                         item.places = bound.places
                         _add_caption_from_column(item, record)
                         yield item
@@ -98,7 +98,7 @@ def _add_caption_from_column(item: Item, record: Record) -> None:
     assert record.row
     bound, row = record.row
     column = bound.column_for("text")
-    if column and look_up(("text",), record.entry.members, bound.places).readers == (None,):
+    if column and look_up(("text",), record.extensions, bound.places).readers == (None,):
         with suppress(SampleError):
             item[f".{column}"] = io.BytesIO(convert("text", bound.value(column, row)).encode())
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from streamdata.datasets.reading import Record
 from streamdata.formats.sources import Places, look_up
-from streamdata.shards.shard import Entry
 
 
 def apply_transform(
@@ -31,7 +30,7 @@ def apply_transform(
     extensions = tuple(name for name in item if name.startswith("."))
     lookup = look_up(("image", "text"), extensions, getattr(item, "places", Places()))
     members = [_bytes_of(item[extensions[member]]) for member in lookup.members]
-    record = Record(Entry(key, extensions, 0), lookup, members)
+    record = Record(key, extensions, lookup, members)
     encoded = record.value(0, "image")
     text = record.value(1, "text")
     image = encoded.decode(exif_orientation=exif_orientation)
