@@ -39,8 +39,8 @@ from streamdata.workers.memory import MemoryPool
 from streamdata.workers.processes import WorkerDiedError
 from streamdata.workers.threads import ThreadPool
 
-# The kernel's path holds the GIL for up to 5% of a worker's time, so more threads than this would queue for it.
-MOST_THREADS = 16
+# The kernel's path holds the GIL for about 9% of a worker's time, so more threads than this would queue for it.
+MOST_THREADS = 12
 _MOST_THREADS_THROUGH_PILLOW = 4
 _SECONDS_TO_END = 5.0
 _SECONDS_TO_END_IF_STUCK = 0.5
