@@ -87,19 +87,26 @@ def run_once(opening: Callable[[], Dataset], requests: Callable[[], int], cache:
     return costs
 
 
-def measure(opening: Callable[[int], Dataset], requests: Callable[[], int], cache: Path, rounds: int) -> np.ndarray:
+def measure(
+    opening: Callable[[int], Dataset], requests: Callable[[], int], cache: Path, rounds: int
+) -> list[list[Cost]]:
     """Costs by size and stage. The sizes take turns. Tracing slows a run down, so memory has a round of its own."""
 
     def one_round() -> list[list[Cost]]:
         return [run_once(partial(opening, size), requests, cache) for size in SIZES]
 
-    costs = np.median([one_round() for _ in range(rounds)], axis=0)
+    timed = np.median([one_round() for _ in range(rounds)], axis=0)
     tracemalloc.start()
-    traced = np.array(one_round())
+    traced = one_round()
     tracemalloc.stop()
-    memory = Cost._fields.index("memory")
-    costs[..., memory] = traced[..., memory]
-    return costs
+
+    by_size = []
+    for timed_stages, traced_stages in zip(timed, traced):
+        by_stage = []
+        for (seconds, _, request_count), traced_cost in zip(timed_stages, traced_stages):
+            by_stage.append(Cost(seconds, traced_cost.memory, request_count))
+        by_size.append(by_stage)
+    return by_size
 
 
 def opens_under(folder: Path) -> Callable[[], int]:
@@ -134,7 +141,7 @@ def show_growth(root: Path, server: Remote, cache: Path, rounds: int) -> None:
     for place, (opening, requests) in places.items():
         opening(SIZES[0])  # Imports and connects.
         few, many = measure(opening, requests, cache, rounds)
-        for stage, small, large in zip(STAGES, map(Cost._make, few), map(Cost._make, many)):
+        for stage, small, large in zip(STAGES, few, many):
             rows.append(
                 [
                     f"{place}, {stage}",

@@ -34,7 +34,7 @@ class Scan:
         for bound, table in zip(self.shards, tables, strict=True):
             if table is None:  # A skipped shard.
                 table = arrow.no_columns(bound.shard.count)
-            elif len(table) and table.num_columns < len(lacking):
+            elif len(table):
                 for name in lacking.keys() - set(table.column_names):
                     lacking[name].append(bound.shard.file.shown)
             waiting.append(table)
@@ -68,11 +68,11 @@ class Scan:
             pool.shutdown(cancel_futures=True)
 
     def end_to_end(self, tables: list[pa.Table]) -> pa.Table:
-        runs = arrow.join_alike(tables)
+        longer_tables = arrow.concatenate_alike(tables)
         columns = {}
         for name in self.names:
             pieces = []
-            for table in runs:
+            for table in longer_tables:
                 is_there = name in table.column_names
                 pieces.append(arrow.plain(table[name]) if is_there else pa.chunked_array([pa.nulls(len(table))]))
             try:

@@ -14,6 +14,10 @@ from streamdata.storage.spans import Span, read_spans
 
 Row = tuple[BoundShard, int]
 
+# A sample's entry, its lookup, how many spans it has, and why it has none. A plain tuple, since Python reuses
+# those, and does not count them towards its next search for garbage.
+_Located = tuple[Entry, Lookup, int, SampleError | None]
+
 
 @dataclass(slots=True)
 class Record:
@@ -50,7 +54,7 @@ def read_records(
     rows: Sequence[Row], sources: tuple[Source, ...], *, by_range: bool, sparse: Set[Shard] = frozenset()
 ) -> list[Record]:
     """With `by_range`, remote shards are not downloaded whole if that can be helped. `sparse` ones never are."""
-    located: deque[tuple[Entry, Lookup, int, SampleError | None]] = deque()
+    located: deque[_Located] = deque()
     spans: list[Span] = []
     for bound, number in rows:
         entry = bound.shard.entry(number)
@@ -75,7 +79,8 @@ def read_records(
         entry, lookup, span_count, failure = located.popleft()
         record = Record(entry.key, entry.members, lookup, error=failure, row=row)
         if failure is None:
-            _unpack(record, bound.shard, entry, [blobs.popleft() for _ in range(span_count)])
+            own_blobs = [blobs.popleft() for _ in range(span_count)]
+            _unpack(record, bound.shard, entry, own_blobs)
         records.append(record)
     return records
 

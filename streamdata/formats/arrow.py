@@ -44,16 +44,16 @@ def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column
 
 
-def join_alike(tables: Sequence[pa.Table]) -> list[pa.Table]:
+def concatenate_alike(tables: Sequence[pa.Table]) -> list[pa.Table]:
     """Neighbours with one schema become one table, so that what follows is done once for them all."""
-    joined = []
+    longer_tables = []
     for schema, group in groupby(tables, lambda table: table.schema):
         alike = list(group)
         if len(schema):
-            joined.append(pa.concat_tables(alike))
+            longer_tables.append(pa.concat_tables(alike))
         else:  # Arrow would lose the rows.
-            joined.append(no_columns(sum(map(len, alike))))
-    return joined
+            longer_tables.append(no_columns(sum(map(len, alike))))
+    return longer_tables
 
 
 def concatenate(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:

@@ -14,9 +14,9 @@ def instructions() -> list[str]:
 def measure(images: list[Any], exif_orientation: bool = False, /) -> bytearray:
     """Stored width, height and orientation of each image as int32; zeros for one that `render` would refuse."""
 
-def render(images: list[Any], views: list[tuple[Any, ...]], level: int, /) -> bytes:
+def render(images: list[Any], views: list[tuple[Any, ...]], instruction_set: int, /) -> bytes:
     """Makes every view of every image, and returns for each image whether it could.
 
     A view is (geometries, operations, out, fill, reducing_gap, layout, patch_size, element, scale, bias):
-    see `kernel.h`. `level` is a place in `instructions()`.
+    see `kernel.h`. `instruction_set` is a place in `instructions()`.
     """

@@ -29,6 +29,8 @@ if _kernel and features.check_module("webp"):
 
     _kernel.bind_libwebp(os.fsencode(_webp.__file__))
 
+_FASTEST = -1  # The last of `instruction_sets()`.
+
 
 @dataclass(frozen=True)
 class Target:
@@ -54,8 +56,8 @@ def describe() -> str:
     return f"{'libjpeg-turbo' if _has_libjpeg else 'Pillow'} and the C kernel ({_kernel.instructions()[-1]})"
 
 
-def levels() -> range:
-    """Of the instructions that this processor has. 0 is portable C, and the last is the fastest."""
+def instruction_sets() -> range:
+    """The numbers of those that this processor has. 0 is portable C, and the last is the fastest."""
     return range(len(_kernel.instructions()))
 
 
@@ -91,10 +93,11 @@ def measure(images: list[StoredImage], *, exif_orientation: bool = False) -> tup
     return sizes, orientations
 
 
-def render(images: list[StoredImage], targets: Sequence[Target], *, level: int = -1) -> Sequence[int]:
+def render(images: list[StoredImage], targets: Sequence[Target], *, instruction_set: int = _FASTEST) -> Sequence[int]:
     """Makes every view of every image. Returns, for each image, whether it could."""
     if _kernel:
-        return _kernel.render(images, [target.as_tuple() for target in targets], levels()[level])
+        views = [target.as_tuple() for target in targets]
+        return _kernel.render(images, views, instruction_sets()[instruction_set])
     for row, image in enumerate(images):
         if isinstance(image, np.ndarray):
             for target in targets:

@@ -81,8 +81,6 @@ class BoundShard:
         table = self.shard.read_columns(stored) if stored else arrow.no_columns(count)
         if table is None or not self.shard.is_counted:
             return None
-        if len(stored) == len(names):
-            return table
         columns = dict(zip(table.column_names, table.columns))
         if "shard" in names:
             columns["shard"] = pa.repeat(self.shard.file.name, count)

@@ -119,9 +119,9 @@ def test_portable_code_gives_the_same_bits():
     augment = [ColorJitter(0.4, 0.4, 0.4, 0.2), GaussianBlur(23, p=0.5), RandAugment(3), Grayscale(), RandomErasing()]
     for number, rows in enumerate(drawn(augment)[:100]):
         image = IMAGES[number % 2]
-        portable = operated_on(image, rows, level=0)
-        for level in kernel.levels()[1:]:
-            assert (operated_on(image, rows, level=level) == portable).all()
+        portable = operated_on(image, rows, instruction_set=0)
+        for instruction_set in kernel.instruction_sets()[1:]:
+            assert (operated_on(image, rows, instruction_set=instruction_set) == portable).all()
 
 
 def test_jitter_draws_its_amounts_and_its_order_as_torchvision_does():

@@ -117,20 +117,20 @@ def test_vector_code_portable_code_and_torch_give_the_same_bits(dtype, channels_
     fast = render(images, format, geometry)
     assert fast.dtype == dtype
     assert fast.is_contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
-    for level in kernel.levels():
-        assert torch.equal(fast, render(images, format, geometry, level=level))
+    for instruction_set in kernel.instruction_sets():
+        assert torch.equal(fast, render(images, format, geometry, instruction_set=instruction_set))
     assert torch.equal(fast, format.normalise(render(images, Format(size, size + 8), geometry)))
 
 
 @pytest.mark.parametrize("interpolation", FILTERS)
-def test_every_level_gives_the_same_bits_at_every_scale(interpolation):
+def test_every_instruction_set_gives_the_same_bits_at_every_scale(interpolation):
     """The AVX-512 filter hands over to the AVX2 one where its inputs lie too far apart for one load."""
     images = [np.asarray(noise(width, width, 37)) for width in range(16, 180)]
     view = view_of(ImageTransform((19, 32), crop=Squash(), flip=0.5, interpolation=interpolation), 0)
     geometry = view.geometry(kernel.measure(images)[0], hash_words(np.arange(len(images))))
-    portable = render(images, view.format, geometry, level=0)
-    for level in kernel.levels()[1:]:
-        assert torch.equal(render(images, view.format, geometry, level=level), portable)
+    portable = render(images, view.format, geometry, instruction_set=0)
+    for instruction_set in kernel.instruction_sets()[1:]:
+        assert torch.equal(render(images, view.format, geometry, instruction_set=instruction_set), portable)
 
 
 def test_random_crops_are_pinned_because_resumed_runs_rely_on_them():
@@ -207,7 +207,7 @@ def test_webp_and_png_among_jpegs_and_junk_have_pillows_pixels():
     see_through.putalpha(noise(1, 50, 40).convert("L"))
     webps = [encode(see_through, "WEBP"), encode(see_through, "WEBP", lossless=True), encode(picture(0), "WEBP")]
     animation = encode(picture(0), "WEBP", save_all=True, append_images=[picture(1)])
-    png = encode(image, "PNG", compress_level=0)
+    png = encode(image, "PNG", compress_instruction_set=0)
     files = [png, *webps, png, animation, encode(image), png, png]
     transform = ImageTransform(32, crop=RandomResizedCrop(), dtype=torch.uint8)
     theirs = through_views(transform, [np.asarray(decode_image(data)) for data in files])

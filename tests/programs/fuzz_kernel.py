@@ -114,10 +114,10 @@ def fuzz(kernel, seed, rounds):
         views = [random_view(rng, sides) for _ in range(rng.randrange(1, 3))]
         [done] = kernel.render([image], views, 0)
         portable = [view[2].tobytes() for view in views]
-        for level in range(1, len(kernel.instructions())):
+        for instruction_set in range(1, len(kernel.instructions())):
             for view in views:
                 view[2].fill(0)
-            assert kernel.render([image], views, level) == bytes([done])
+            assert kernel.render([image], views, instruction_set) == bytes([done])
             assert portable == [view[2].tobytes() for view in views]
         rendered += done
     print(rendered, "rendered", rounds - rendered, "refused")

@@ -3,7 +3,6 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#include <string.h>
 
 #define INLINE static inline __attribute__((always_inline)) AVX2
 #define IN_BOTH_LANES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
@@ -14,9 +13,7 @@ INLINE __m256i load_lanes(const uint8_t *low, const uint8_t *high) {
 }
 
 INLINE __m256i add_taps(__m256i sums, __m256i pairs, const int16_t *weights) {
-    int32_t both;
-    memcpy(&both, weights, sizeof both);
-    return _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi32(both)));
+    return _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi32(pair_at(weights))));
 }
 
 /* Four vectors of sums to one of levels. */

@@ -4,7 +4,6 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#include <string.h>
 
 #define INLINE static inline __attribute__((always_inline)) AVX512
 
@@ -12,12 +11,6 @@
 enum { GROUP = 5, PIXELS_IN_A_LOAD = 21, MOST_PAIRS = 16 };
 
 static const __mmask64 EVERY_SECOND_BYTE = 0x5555555555555555, EVERY_FOURTH_BYTE = 0x1111111111111111;
-
-INLINE int32_t pair_at(const int16_t *weights) {
-    int32_t both;
-    memcpy(&both, weights, sizeof both);
-    return both;
-}
 
 /* Four vectors of sums to one of levels. */
 INLINE __m512i to_levels(const __m512i sums[4], int shift) {

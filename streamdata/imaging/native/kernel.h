@@ -13,6 +13,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -175,6 +176,13 @@ Passes make_avx512_passes(void);
 /* On a function, these let the compiler use the instructions. module.c checks that the processor has them. */
 #define AVX2 __attribute__((target("avx2,f16c")))
 #define AVX512 __attribute__((target("avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni")))
+
+/* Two neighbouring weights as one word, which is how the vector code weighs two taps at once. */
+static inline int32_t pair_at(const int16_t *weights) {
+    int32_t both;
+    memcpy(&both, weights, sizeof both);
+    return both;
+}
 
 /* portable.c */
 void store_value(Element, float value, uint8_t *out);

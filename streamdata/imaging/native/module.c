@@ -125,10 +125,11 @@ static void render_all(const Passes *passes, const Images *images, const View *v
 
 static PyObject *render(PyObject *self, PyObject *arguments) {
     PyObject *image_list, *view_list, *done = NULL;
-    int level;
-    if (!PyArg_ParseTuple(arguments, "O!O!i", &PyList_Type, &image_list, &PyList_Type, &view_list, &level))
+    int instruction_set;
+    if (!PyArg_ParseTuple(arguments, "O!O!i", &PyList_Type, &image_list, &PyList_Type, &view_list, &instruction_set))
         return NULL;
-    if (level < 0 || level >= usable_count) return PyErr_Format(PyExc_ValueError, "there is no level %d", level);
+    if (instruction_set < 0 || instruction_set >= usable_count)
+        return PyErr_Format(PyExc_ValueError, "there is no instruction set %d", instruction_set);
     Py_ssize_t view_count = PyList_GET_SIZE(view_list);
     if (view_count < 1 || view_count > MOST_VIEWS)
         return PyErr_Format(PyExc_ValueError, "there must be from 1 to %d views", MOST_VIEWS);
@@ -142,7 +143,7 @@ static PyObject *render(PyObject *self, PyObject *arguments) {
     if (ready && (done = PyBytes_FromStringAndSize(NULL, images.count))) {
         char *flags = PyBytes_AS_STRING(done);
         Py_BEGIN_ALLOW_THREADS
-        render_all(&usable_passes[level], &images, views, view_count, flags);
+        render_all(&usable_passes[instruction_set], &images, views, view_count, flags);
         Py_END_ALLOW_THREADS
     }
     for (Py_ssize_t v = 0; v < view_count; v++) {
@@ -185,8 +186,8 @@ static PyObject *bind_libwebp(PyObject *self, PyObject *arguments) {
 
 static PyObject *instructions(PyObject *self, PyObject *none) {
     PyObject *names = PyList_New(0);
-    for (int level = 0; names && level < usable_count; level++) {
-        PyObject *name = PyUnicode_FromString(usable_passes[level].name);
+    for (int i = 0; names && i < usable_count; i++) {
+        PyObject *name = PyUnicode_FromString(usable_passes[i].name);
         if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
         Py_XDECREF(name);
     }
