@@ -22,12 +22,12 @@ from streamdata.datasets.blend import Blend
 from streamdata.datasets.dataset import blend_of
 from streamdata.datasets.source import Source
 from streamdata.imaging.buckets import aspects_of, share_kept
-from streamdata.loading import image_sizes
-from streamdata.loading.bucket_schedule import schedule_for
-from streamdata.loading.ordering import resolve_order
-from streamdata.loading.schedule import Bucketing, Pass
-from streamdata.order.sorted_steps import CHUNK_STEPS
 from streamdata.order.steps import Steps
+from streamdata.schedule.buckets import sizes as image_sizes
+from streamdata.schedule.buckets.schedule import schedule_for
+from streamdata.schedule.buckets.sorted_steps import CHUNK_STEPS
+from streamdata.schedule.ordering import resolve_order
+from streamdata.schedule.schedule import Bucketing, Pass
 
 SAMPLES = 8_000
 RANKS = 1024

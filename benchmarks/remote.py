@@ -18,7 +18,7 @@ from benchmarks.contenders import Job, wds
 from benchmarks.race import warm_page_cache
 from benchmarks.serving import Remote, serving
 from streamdata import Cache, Loader, Order, build_preprocess, open_dataset
-from streamdata.loading.host import usable_cpus
+from streamdata.cluster.host import usable_cpus
 
 SHARDS, SHARD = 130, 400
 TARGET = 0.9

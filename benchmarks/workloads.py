@@ -17,8 +17,8 @@ from PIL import ExifTags, Image
 
 from benchmarks.contenders import Job
 from benchmarks.race import Contender
+from streamdata.cluster.host import usable_cpus
 from streamdata.imaging import kernel
-from streamdata.loading.host import usable_cpus
 
 KINDS = {"web": "short side 256", "original": "originals"}
 

@@ -28,13 +28,18 @@ LAYERS = [
     "imaging",
     "fields",
     "workers",
+    "cluster",
+    "schedule",
+    "state",
+    "batch",
+    "prefetch",
     "loading",
     "pipes",
     "export",
     "recipes",
     "cli",
 ]
-SOURCES = sorted((ROOT / "streamdata").glob("*/*.py"))
+SOURCES = sorted((ROOT / "streamdata").glob("*/**/*.py"))
 
 
 def imports_of(path):
@@ -49,7 +54,7 @@ def imports_of(path):
 def test_a_package_imports_only_from_those_above_it():
     assert len(SOURCES) > 50
     for path in SOURCES:
-        allowed = ["__version__", *LAYERS[: LAYERS.index(path.parent.name) + 1]]
+        allowed = ["__version__", *LAYERS[: LAYERS.index(module_of(path).split(".")[1]) + 1]]
         for name in imports_of(path):
             assert not name.startswith("streamdata.") or name.split(".")[1] in allowed, f"{path} imports {name}"
 

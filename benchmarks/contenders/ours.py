@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.contenders import SIZE, Job
 from streamdata import CenterCrop, ImageTransform, Loader, RandomResizedCrop, open_dataset
-from streamdata.loading import executor
+from streamdata.prefetch import prefetcher as executor
 
 
 def make_loader(job: Job) -> Loader:

@@ -16,6 +16,7 @@ import numpy as np
 
 from streamdata.cli.common import dataset_of, transform_of, workers_of
 from streamdata.cli.report import Report, table
+from streamdata.cluster import host
 from streamdata.datasets.dataset import blend_of, mix
 from streamdata.datasets.reading import read_rows
 from streamdata.errors import DataError, SampleError
@@ -23,12 +24,12 @@ from streamdata.export.parallel import map_in_order
 from streamdata.imaging import kernel
 from streamdata.imaging.transform import view_of
 from streamdata.imaging.views import ViewJob, render_views
-from streamdata.loading import host, ordering
 from streamdata.loading.loader import Loader
-from streamdata.loading.schedule import plan_epoch
 from streamdata.loading.stats import ADVICE
 from streamdata.order.hashing import hash_words
 from streamdata.order.settings import Order
+from streamdata.schedule import ordering
+from streamdata.schedule.schedule import plan_epoch
 
 _READERS = 3  # As many as the loader has, with its default `batches_ahead`.
 _DECODED_AT_ONCE = 64

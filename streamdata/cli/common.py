@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
+from streamdata.cluster import host
 from streamdata.datasets.dataset import Dataset
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import Catalog
@@ -11,7 +12,6 @@ from streamdata.discovery.listing import ShardListing, list_shards
 from streamdata.discovery.registry import Entry
 from streamdata.imaging.crops import CenterCrop, RandomResizedCrop
 from streamdata.imaging.transform import ImageTransform
-from streamdata.loading import host
 
 
 def dataset_of(args: Namespace) -> Dataset:

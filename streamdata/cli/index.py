@@ -14,7 +14,7 @@ from streamdata.discovery.listing import ShardListing
 from streamdata.discovery.location import FFCV_NAME, TAR_NAME
 from streamdata.errors import ConfigError, ShardError
 from streamdata.formats.sources import Places
-from streamdata.loading import image_sizes
+from streamdata.schedule.buckets.headers import SECTION, read_shard
 from streamdata.shards.bound import BoundShard
 from streamdata.shards.index import current_table, keep_table
 from streamdata.shards.shard import Shard
@@ -121,9 +121,9 @@ def _index(shard: Shard, with_sizes: bool) -> tuple[Row, bool] | str:
     try:
         is_new = current_table(shard.file) is None
         table = _scanned_table(shard)
-        if with_sizes and table.section(image_sizes.SECTION) is None:
-            headers = image_sizes.read_shard(BoundShard.of(shard, Places()))
-            table = keep_table(shard.file, table.with_section(image_sizes.SECTION, headers.tobytes()))
+        if with_sizes and table.section(SECTION) is None:
+            headers = read_shard(BoundShard.of(shard, Places()))
+            table = keep_table(shard.file, table.with_section(SECTION, headers.tobytes()))
     except ShardError as error:
         return str(error)
     return Row.of(table), is_new

@@ -22,9 +22,9 @@ from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 from tqdm import tqdm
 
+from streamdata.cluster import host
 from streamdata.errors import DataError, warn
 from streamdata.export.parallel import map_in_order
-from streamdata.loading import host
 from streamdata.shards.shard import Shard
 from streamdata.storage.files import digest
 from streamdata.workers.children import prepare_worker, start_context

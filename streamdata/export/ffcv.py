@@ -13,6 +13,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from streamdata.batch.bad_samples import BadSample
+from streamdata.cluster import host
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import Catalog, PathLike
 from streamdata.errors import DataError, SampleError, whole_number
@@ -22,8 +24,6 @@ from streamdata.export.items import Loaded
 from streamdata.export.parallel import map_in_order
 from streamdata.export.sources import Feed, as_indices, feed_of, feed_of_shards
 from streamdata.imaging import kernel
-from streamdata.loading import host
-from streamdata.loading.bad_samples import BadSample
 from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.files import write_output
 from streamdata.workers.children import errors_fit_to_send, prepare_worker, start_context

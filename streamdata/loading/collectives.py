@@ -1,21 +1,18 @@
 """The two things that ranks tell each other. Every rank learns of every fault, so that none is left waiting."""
 
 import pickle
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from streamdata.cluster.exchange import exchange
 from streamdata.datasets.identity import differences
 from streamdata.errors import StateError
-from streamdata.loading import launchers
-from streamdata.loading.schedule import Delivery
 from streamdata.order.hashing import Ints
+from streamdata.schedule.schedule import Delivery
 
 
 def gather(values: Any, delivery: Delivery | None, rank: int, world_size: int, group: Any) -> Any:
@@ -32,7 +29,7 @@ def gather(values: Any, delivery: Delivery | None, rank: int, world_size: int, g
     except Exception as error:  # The other ranks would wait for this one, and then tell of something else.
         problem = f"could not send its values, after {type(error).__name__}: {error}"
         cause = error
-    replies = _exchange((rank, problem, places, rows), world_size, group, device)
+    replies = exchange((rank, problem, places, rows), world_size, group, device)
     problems = [f"rank {who} {problem}" for who, problem, _, _ in replies if problem]
     if problems:
         raise ValueError(
@@ -91,7 +88,7 @@ def _in_order(parts: list[Any], order: Ints) -> Any:
 
 
 def verify(settings: dict[str, Any], rank: int, world_size: int, group: Any) -> None:
-    replies = _exchange((rank, settings), world_size, group)
+    replies = exchange((rank, settings), world_size, group)
     if sorted(ranks := [who for who, _ in replies]) != list(range(world_size)):
         raise StateError(
             f"The loaders have the ranks {ranks}.", f"Give each process its own, from 0 to {world_size - 1}."
@@ -108,37 +105,3 @@ def verify(settings: dict[str, Any], rank: int, world_size: int, group: Any) -> 
                 f"Rank {who} (there) and rank {first} (here) would not load the same epoch: {'; '.join(found)}.",
                 "Every rank needs the same shards and the same settings, the seed too.",
             )
-
-
-def _exchange(message: Any, world_size: int, group: Any, device: torch.device | None = None) -> Sequence[Any]:
-    if world_size == 1:
-        return [message]
-    if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError(f"{world_size} ranks cannot communicate before torch.distributed.init_process_group.")
-    replies = [None] * dist.get_world_size(group)
-    try:
-        with _on_own_gpu(group, device):
-            dist.all_gather_object(replies, message, group)
-    except RuntimeError as error:
-        raise StateError(
-            f"Another rank did not answer: {error}", "Look for its error, such as a shard that is missing on its node."
-        ) from error
-    if len(replies) != world_size:
-        raise ValueError(
-            f"The loader has {world_size} ranks, and the group {len(replies)}.\nPass the loader's own as group=."
-        )
-    return replies
-
-
-def _on_own_gpu(group: Any, device: torch.device | None) -> AbstractContextManager[Any]:
-    """NCCL sends objects through the current device, which is 0 on every rank until `set_device` is called."""
-    if dist.get_backend(group) not in ("nccl", "cuda:nccl"):
-        return nullcontext()
-    if device is None or device.type != "cuda":
-        device = getattr(group or dist.group.WORLD, "bound_device_id", None)
-    if device is not None:
-        return torch.cuda.device(device)
-    local_rank = launchers.local_rank() or 0
-    if torch.cuda.current_device() == 0 and local_rank < torch.cuda.device_count():
-        return torch.cuda.device(local_rank)
-    return nullcontext()

@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from streamdata.batch.assembly import Batch
+from streamdata.batch.bad_samples import BadSample, BadSampleLog
+from streamdata.batch.stages import Job, Recipe
+from streamdata.cluster import host
 from streamdata.datasets.dataset import Dataset, as_dataset, blend_of, with_blend
 from streamdata.datasets.identity import Identity, identify
 from streamdata.errors import DataError, suggest, warn, whole_number
@@ -17,21 +21,18 @@ from streamdata.fields.outputs import Fields, ImageTransforms, Outputs
 from streamdata.formats.sources import Source, name_of
 from streamdata.imaging import kernel
 from streamdata.imaging.suggestion import suggest_conversion
-from streamdata.loading import collectives, host
-from streamdata.loading.assembly import Batch
-from streamdata.loading.bad_samples import BadSample, BadSampleLog
-from streamdata.loading.bucket_schedule import schedule_for
-from streamdata.loading.executor import Executor, ExecutorSettings
-from streamdata.loading.job import Job, Recipe
-from streamdata.loading.ordering import resolve_order, resume_order
-from streamdata.loading.progress import Point, Progress
-from streamdata.loading.resuming import check_sorting, fit_state
-from streamdata.loading.schedule import Delivery, Pass, Schedule
-from streamdata.loading.state import Bookmark, State
+from streamdata.loading import collectives
 from streamdata.loading.stats import Stats
 from streamdata.loading.trainers import align_lightning, refuse_skip_first_batches
 from streamdata.order.settings import Order
 from streamdata.order.steps import Steps
+from streamdata.prefetch.prefetcher import Executor, ExecutorSettings
+from streamdata.schedule.buckets.schedule import schedule_for
+from streamdata.schedule.ordering import resolve_order, resume_order
+from streamdata.schedule.schedule import Delivery, Pass, Point, Schedule
+from streamdata.state.cursor import Progress
+from streamdata.state.resuming import check_sorting, fit_state
+from streamdata.state.state import Bookmark, State
 
 _WORKER_TYPES = ("auto", "thread", "process")
 _FALSE_STARTS_TO_WARN_OF = 2  # One look at a batch before training is no mistake.

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import deque
+
+from streamdata.batch.usage import Usage
 
 # The stages of a batch, and what to try if one is the slowest.
 ADVICE = {
@@ -20,32 +20,6 @@ _STRETCH_BATCHES = 10
 _TOLERATED_WAIT = 1 / 3
 
 _log = logging.getLogger("streamdata")
-
-
-class Usage(defaultdict[str, float]):
-    """Seconds and bytes, by the names that `stats()` gives them."""
-
-    def __init__(self, _: object = None) -> None:  # Pickle passes the factory.
-        super().__init__(int)
-
-    def add(self, other: Mapping[str, float]) -> None:
-        for name, amount in other.items():
-            self[name] += amount
-
-    def add_download(self, size: int) -> None:
-        self["bytes_downloaded"] += size
-
-    @contextmanager
-    def timing(self, stage: str, *, out_of: str | None = None) -> Iterator[None]:
-        """`out_of` is a stage that is being timed around this one."""
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            seconds = time.perf_counter() - start
-            self[f"{stage}_seconds"] += seconds
-            if out_of:
-                self[f"{out_of}_seconds"] -= seconds
 
 
 class Stats:

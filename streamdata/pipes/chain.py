@@ -16,10 +16,10 @@ from torch.utils.data import DataChunk, IterDataPipe, get_worker_info
 from torch.utils.data.datapipes import iter as torch_pipes
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
+from streamdata.cluster.host import rank_and_world
 from streamdata.datasets.blend import Blend
 from streamdata.discovery.catalog import PathLike
 from streamdata.errors import SampleError, StateError, warn, whole_number
-from streamdata.loading.host import rank_and_world
 from streamdata.order.hashing import Ints, Purpose, hash_words
 from streamdata.order.permutation import permute
 from streamdata.pipes.paths import listed

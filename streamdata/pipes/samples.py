@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from streamdata.batch.bad_samples import BadSampleLog
 from streamdata.datasets.blend import Blend
 from streamdata.datasets.reading import Record, read_records
 from streamdata.datasets.source import Source
 from streamdata.errors import DataError, MissingFieldError, SampleError
 from streamdata.formats.sources import EVERY_MEMBER, Places, convert, look_up
-from streamdata.loading import ordering
-from streamdata.loading.bad_samples import BadSampleLog
-from streamdata.loading.schedule import plan_epoch
 from streamdata.order.cycles import Cycle
 from streamdata.order.hashing import Ints
 from streamdata.order.settings import Order
 from streamdata.pipes.paths import ListedPath
 from streamdata.pipes.request import Request
+from streamdata.schedule import ordering
+from streamdata.schedule.schedule import plan_epoch
 from streamdata.shards.bound import BoundShard
 from streamdata.shards.counting import count_samples
 from streamdata.shards.table import SampleRule

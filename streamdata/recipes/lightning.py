@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from streamdata.cluster import host
 from streamdata.datasets.dataset import Dataset
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import PathLike
@@ -19,7 +20,6 @@ from streamdata.export.folders import ClassFolders
 from streamdata.imaging.pipelines import makes_a_tensor
 from streamdata.imaging.ramp import ResolutionRamp
 from streamdata.imaging.transform import ImageTransform
-from streamdata.loading import host
 from streamdata.loading.loader import Loader
 from streamdata.order.hashing import Purpose, hash_words
 from streamdata.order.settings import Order

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from streamdata import DataError, DataWarning, ImageTransform, Loader, Order, SampleError, mix, open_dataset
-from streamdata.loading.bad_samples import BadSampleLog
+from streamdata.batch.bad_samples import BadSampleLog
 from streamdata.order import stand_ins
 from streamdata.order.permutation import permute
 from streamdata.storage import spans

@@ -27,7 +27,7 @@ from streamdata import (
     write_ffcv_dataset,
 )
 from streamdata.cli.main import main
-from streamdata.loading import image_sizes
+from streamdata.schedule.buckets import sizes as image_sizes
 from tests.support.ranks import loaders
 from tests.support.server import Server
 from tests.support.shards import encode, picture, sample, write, write_tar
@@ -287,6 +287,7 @@ def test_a_parquet_shard_is_sorted_too(tmp_path):
 def test_headers_are_read_once(folder, monkeypatch):
     expected = steps_of(ranks_of(open_dataset(folder), 40, 1))
     monkeypatch.setattr(image_sizes, "read_headers", None)
+    monkeypatch.setattr("streamdata.schedule.buckets.headers.read_headers", None)
     assert steps_of(ranks_of(open_dataset(folder), 40, 1)) == expected
 
 

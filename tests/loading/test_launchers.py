@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from streamdata.loading import collectives, host, launchers
+from streamdata.cluster import exchange, host, launchers
 
 SRUN = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=8"
 
@@ -102,5 +102,5 @@ def test_nccl_is_given_this_ranks_gpu(launch, monkeypatch, values_on, group_on, 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     group = SimpleNamespace(bound_device_id=group_on)
-    with collectives._on_own_gpu(group, values_on and torch.device(values_on)) as device:
+    with exchange._on_own_gpu(group, values_on and torch.device(values_on)) as device:
         assert str(device) == chosen

@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision import transforms as T
 
 from streamdata import ImageTransform, Loader, Order, open_dataset
-from streamdata.loading import ordering
+from streamdata.schedule import ordering
 from streamdata.storage.folder import LocalFolder
 from tests.support.shards import jpeg, write_tar
 

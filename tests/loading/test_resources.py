@@ -17,8 +17,9 @@ import pytest
 import torch
 
 from streamdata import ImageTransform, Loader, open_dataset
-from streamdata.loading import executor, host
-from streamdata.loading.job import Job
+from streamdata.batch.stages import Job
+from streamdata.cluster import host
+from streamdata.prefetch import prefetcher as executor
 from streamdata.workers.memory import MemoryPool
 from tests.support.resources import in_use, wait_until
 from tests.support.shards import write, write_shards

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamdata import DataError, ImageTransform, Loader, Order, ResolutionRamp, mix, open_dataset
-from streamdata.loading import job
+from streamdata.batch import stages as job
 from tests.loading.test_exactness import datasets, orders
 from tests.support.ranks import AUGMENT, global_batches, labels, loaders
 from tests.support.shards import write_shards

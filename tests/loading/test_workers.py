@@ -22,9 +22,9 @@ import pytest
 import torch
 
 from streamdata import DataError, Field, ImageTransform, Loader, open_dataset
+from streamdata.batch.stages import Job
+from streamdata.cluster import host
 from streamdata.formats.decoders import EncodedImage
-from streamdata.loading import host
-from streamdata.loading.job import Job
 from streamdata.workers import seeding
 from streamdata.workers.messages import Message
 from tests.loading.test_exactness import noisy, noisy_text

@@ -6,7 +6,7 @@ from streamdata.order.cycles import Layout
 from streamdata.order.hashing import hash_words
 from streamdata.order.plan import Plan
 from streamdata.order.settings import Shuffle
-from streamdata.order.sorted_steps import SortedSteps, Stretch
+from streamdata.schedule.buckets.sorted_steps import SortedSteps, Stretch
 
 
 def plan_of(length, lanes):

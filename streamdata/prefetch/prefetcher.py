@@ -21,18 +21,18 @@ import numpy as np
 import torch
 from PIL import Image
 
+from streamdata.batch.assembly import Assembler, Batch, assemble_in_worker
+from streamdata.batch.pools import Caller, Crew, Processes, Threads, ThreadsAndProcesses
+from streamdata.batch.stages import Job
+from streamdata.batch.usage import Usage
+from streamdata.cluster import host
 from streamdata.datasets.blend import Blend
 from streamdata.errors import BatchTimeoutError, printable
 from streamdata.imaging import kernel
-from streamdata.loading import host
-from streamdata.loading.assembly import Assembler, Batch, assemble_in_worker
-from streamdata.loading.capacity import check_cache, choose_horizon
-from streamdata.loading.crews import Caller, Crew, Processes, Threads, ThreadsAndProcesses
-from streamdata.loading.device import Transfer
-from streamdata.loading.downloads import Downloads
-from streamdata.loading.job import Job
-from streamdata.loading.schedule import Pass, Schedule, StepSequence
-from streamdata.loading.stats import Usage
+from streamdata.prefetch.capacity import check_cache, choose_horizon
+from streamdata.prefetch.device import Transfer
+from streamdata.prefetch.downloads import Downloads
+from streamdata.schedule.schedule import Pass, Schedule, StepSequence
 from streamdata.storage import descriptors
 from streamdata.workers import activity
 from streamdata.workers.memory import MemoryPool

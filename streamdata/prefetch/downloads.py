@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
-from streamdata.loading.schedule import StepSequence
+from streamdata.schedule.schedule import StepSequence
 from streamdata.shards.shard import Shard
 from streamdata.storage import cancellation, traffic
 from streamdata.storage.cache import CacheFull

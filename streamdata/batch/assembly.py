@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from streamdata.batch.pools import Caller, Crew, Worker
+from streamdata.batch.stages import WHOLE_SAMPLES, Memory, Part, add_note
+from streamdata.batch.usage import Usage
 from streamdata.errors import DataError, MissingFieldError, SampleError
 from streamdata.fields.collate import emptied, stack
 from streamdata.fields.output import Output
 from streamdata.formats.sources import Source
-from streamdata.loading.bucket_schedule import schedule_for
-from streamdata.loading.crews import Caller, Crew, Worker
-from streamdata.loading.job import WHOLE_SAMPLES, Memory, Part, add_note
-from streamdata.loading.schedule import BatchSpec, Pass, Schedule
-from streamdata.loading.stats import Usage
 from streamdata.order.hashing import Ints, Purpose, hash_words
 from streamdata.order.stand_ins import Candidates
+from streamdata.schedule.buckets.schedule import schedule_for
+from streamdata.schedule.schedule import BatchSpec, Pass, Schedule
 from streamdata.workers.memory import MemoryPool
 
 _NEAR_TRIES = 1000  # Saved states rely on this.

@@ -1,6 +1,6 @@
 """The size of each sample's image, known before it is loaded.
 
-A shard's sizes are a row of `_HEADER` for each sample. They come from the first of these that it has:
+A shard's sizes are a row of `HEADER` for each sample. They come from the first of these that it has:
 
 - the index that is stored beside the data;
 - columns `width` and `height`, if a few images of the folder's first shard bear them out. They may instead describe
@@ -16,34 +16,20 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.reading import read_records
-from streamdata.errors import SampleError
-from streamdata.formats.decoders import EncodedImage
-from streamdata.formats.images import StoredImage
-from streamdata.formats.sources import Source, look_up, name_of
+from streamdata.formats.sources import Source, name_of
 from streamdata.imaging.buckets import aspects_of
 from streamdata.imaging.geometry import Sizes
 from streamdata.imaging.headers import read_headers
 from streamdata.order.hashing import Ints
+from streamdata.schedule.buckets.headers import HEADER, SECTION, Headers, completed, read_shard, whole_images
 from streamdata.shards.bound import BoundShard
 from streamdata.shards.index import table_path
 from streamdata.shards.shard import Shard
-from streamdata.shards.tar import BLOCK
 from streamdata.storage.derived import derive, derived_path
 from streamdata.storage.files import locked, make_cache_folder, map_file, write_whole
-from streamdata.storage.spans import read_spans
 
-Headers = NDArray[np.uint16]
-
-SECTION = "image sizes"  # Of a table in the stored index. It describes the usual image of each sample.
-
-_HEADER = np.dtype(("<u2", 3))  # Stored width and height, or zeros; and 1 if the EXIF orientation swaps them.
-_USUAL_HEADER_BYTES = 4096
-_ROWS_AT_ONCE = 256
-_WHOLE_IMAGES_AT_ONCE = 16
 _MOST_SHARDS_MAPPED = 8192
 
 _SIZE_COLUMNS = ("width", "height")
@@ -158,26 +144,6 @@ class ImageSizes:
         return headers
 
 
-def read_shard(bound: BoundShard, source: Source = "image") -> Headers:
-    """From the start of each image where that is enough, and else from all of it."""
-    count = bound.shard.count
-    headers = np.zeros((count, 3), np.int64)
-    if bound.shard.is_tar:
-        for first in range(0, count, _ROWS_AT_ONCE):
-            rows = range(first, min(first + _ROWS_AT_ONCE, count))
-            headers[first : rows.stop] = read_headers(_starts_of_members(bound, rows, source))
-    return _completed(headers, bound, source)
-
-
-def _completed(headers: Ints, bound: BoundShard, source: Source) -> Headers:
-    """Reads the whole image where a row has no size."""
-    unknown = np.flatnonzero(~headers[:, :2].all(axis=1)).tolist()
-    for first in range(0, len(unknown), _WHOLE_IMAGES_AT_ONCE):
-        some = unknown[first : first + _WHOLE_IMAGES_AT_ONCE]
-        headers[some] = read_headers(_whole_images(bound, some, source))
-    return np.minimum(headers, np.iinfo(np.uint16).max).astype(_HEADER.base)
-
-
 def _first_of_each_origin(blend: Blend) -> dict[tuple[object, ...], BoundShard]:
     first: dict[tuple[object, ...], BoundShard] = {}
     for source in blend.sources:
@@ -210,7 +176,7 @@ def _sizes_in_columns(bound: BoundShard) -> Sizes:
 
 
 def _from_columns(bound: BoundShard) -> Headers:
-    return _completed(np.pad(_sizes_in_columns(bound), [(0, 0), (0, 1)]), bound, "image")
+    return completed(np.pad(_sizes_in_columns(bound), [(0, 0), (0, 1)]), bound, "image")
 
 
 def _columns_describe_images(bound: BoundShard) -> bool:
@@ -220,40 +186,9 @@ def _columns_describe_images(bound: BoundShard) -> bool:
     if not len(filled):
         return False
     rows = filled[:: -(-len(filled) // _IMAGES_TO_CHECK)]
-    real = read_headers(_whole_images(bound, rows.tolist(), "image", by_range=True))[:, :2]
+    real = read_headers(whole_images(bound, rows.tolist(), "image", by_range=True))[:, :2]
     agrees = np.abs(aspects_of(real) - aspects_of(claimed[rows])) < _SAME_ASPECT
     return bool(agrees.mean() >= _SHARE_THAT_MUST_AGREE)
-
-
-def _starts_of_members(bound: BoundShard, rows: range, source: Source) -> list[StoredImage]:
-    spans = {}
-    for row in rows:
-        entry = bound.shard.entry(row)
-        members = look_up((source,), entry.members, bound.places).members
-        with suppress(SampleError):
-            for file, offset, size in bound.shard.locate(entry, members):  # Each begins with the tar's own header.
-                spans[row] = (file, offset + BLOCK, min(size - BLOCK, _USUAL_HEADER_BYTES))
-    starts = dict(zip(spans, read_spans(list(spans.values()), by_range=set())))
-    return [starts.get(row, b"") for row in rows]
-
-
-def _whole_images(bound: BoundShard, rows: list[int], source: Source, *, by_range: bool = False) -> list[StoredImage]:
-    images: list[StoredImage] = []
-    for record in read_records([(bound, row) for row in rows], (source,), by_range=by_range):
-        try:
-            value = record.value(0, source)
-        except SampleError:
-            value = None
-        if isinstance(value, EncodedImage):
-            value = value.stored
-        is_pixels = isinstance(value, np.ndarray) and value.shape[2:] == (3,)
-        if is_pixels:
-            images.append(np.ascontiguousarray(value, np.uint8))
-        elif isinstance(value, bytes | memoryview):
-            images.append(value)
-        else:
-            images.append(b"")
-    return images
 
 
 def _load(path: Path, count: int) -> Headers | None:
@@ -264,6 +199,6 @@ def _load(path: Path, count: int) -> Headers | None:
 
 def _parsed(data: memoryview | None, count: int) -> Headers | None:
     """None unless it has a row for each sample, as it may not after a crash."""
-    if data is None or len(data) != count * _HEADER.itemsize:
+    if data is None or len(data) != count * HEADER.itemsize:
         return None
-    return np.frombuffer(data, _HEADER.base).reshape(count, 3)
+    return np.frombuffer(data, HEADER.base).reshape(count, 3)

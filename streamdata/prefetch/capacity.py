@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from streamdata.cluster import host
 from streamdata.datasets.source import Source
 from streamdata.errors import StorageError, warn
-from streamdata.loading import host
-from streamdata.loading.schedule import Schedule
 from streamdata.order.locality import blocks_held, look_ahead, nodes_per_block
+from streamdata.schedule.schedule import Schedule
 from streamdata.shards.counting import map_in_threads
 from streamdata.storage.cache import Cache
 from streamdata.storage.sizes import show_size

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from streamdata.batch.stages import Job, Memory, Part, Recipe
+from streamdata.batch.usage import Usage
 from streamdata.datasets.reading import Record
-from streamdata.loading.job import Job, Memory, Part, Recipe
-from streamdata.loading.schedule import BatchSpec, Schedule
-from streamdata.loading.stats import Usage
+from streamdata.schedule.schedule import BatchSpec, Schedule
 from streamdata.workers.children import start_context
 from streamdata.workers.memory import MemoryPool, shared_tensor
 from streamdata.workers.messages import SharedValue, compacted

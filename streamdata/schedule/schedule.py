@@ -1,7 +1,7 @@
 """`Schedule`: the pure function from a step to what its batch is made of. A new batching rule is one subclass."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,14 +9,27 @@ from streamdata.datasets.blend import Blend
 from streamdata.formats.sources import Source, name_of
 from streamdata.imaging.buckets import AspectBuckets
 from streamdata.imaging.transform import StepChoice
-from streamdata.loading.progress import Point, Sorting
 from streamdata.order.cycles import Layout
 from streamdata.order.hashing import Ints, Purpose, hash_words
 from streamdata.order.plan import Plan
 from streamdata.order.settings import Shuffle
 from streamdata.order.stand_ins import Candidates, candidates_for
 from streamdata.order.steps import Steps
+from streamdata.schedule.buckets.sorted_steps import Stretch
 from streamdata.shards.shard import Shard
+
+
+class Sorting(NamedTuple):
+    """How the samples of an epoch so far were sorted into buckets, which decides which of them are done with."""
+
+    by: str
+    stretches: tuple[Stretch, ...]
+
+
+class Point(NamedTuple):
+    epoch: int
+    samples_delivered: int  # Over all ranks. The epoch's length means that it is over.
+    sorting: Sorting | None = None  # Only within an epoch of `AspectBuckets`.
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,6 @@
 """Where a loader is in its run, and where its next pass starts."""
 
-from typing import NamedTuple
-
-from streamdata.order.sorted_steps import Stretch
-
-
-class Sorting(NamedTuple):
-    """How the samples of an epoch so far were sorted into buckets, which decides which of them are done with."""
-
-    by: str
-    stretches: tuple[Stretch, ...]
-
-
-class Point(NamedTuple):
-    epoch: int
-    samples_delivered: int  # Over all ranks. The epoch's length means that it is over.
-    sorting: Sorting | None = None  # Only within an epoch of `AspectBuckets`.
+from streamdata.schedule.schedule import Point
 
 
 class Progress:

@@ -12,12 +12,11 @@ import numpy as np
 
 from streamdata.datasets.blend import Blend
 from streamdata.imaging.buckets import Aspects, aspects_of
-from streamdata.loading.image_sizes import ImageSizes
-from streamdata.loading.progress import Sorting
-from streamdata.loading.schedule import BatchSpec, Pass, Schedule
 from streamdata.order.hashing import Ints
-from streamdata.order.sorted_steps import CHUNK_STEPS, SortedChunk, SortedSteps, Stretch
 from streamdata.order.stand_ins import Candidates, candidates_for
+from streamdata.schedule.buckets.sizes import ImageSizes
+from streamdata.schedule.buckets.sorted_steps import CHUNK_STEPS, SortedChunk, SortedSteps, Stretch
+from streamdata.schedule.schedule import BatchSpec, Pass, Schedule, Sorting
 from streamdata.shards.shard import Shard
 
 _LARGEST_BATCH_THAT_ALL_VOTE_IN = 512

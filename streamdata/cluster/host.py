@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from streamdata.cluster import launchers
 from streamdata.errors import whole_number
-from streamdata.loading import launchers
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")

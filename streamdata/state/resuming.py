@@ -8,13 +8,12 @@ from streamdata.datasets.identity import differences, identify, identify_source,
 from streamdata.datasets.restoring import remedy_for, restore
 from streamdata.datasets.source import Source
 from streamdata.errors import StateError
-from streamdata.loading.ordering import lanes_and_window
-from streamdata.loading.progress import Point
-from streamdata.loading.schedule import Bucketing
-from streamdata.loading.state import Bookmark, State
 from streamdata.order.mixing import draws_before
 from streamdata.order.settings import Order
-from streamdata.order.sorted_steps import Chunks
+from streamdata.schedule.buckets.sorted_steps import Chunks
+from streamdata.schedule.ordering import lanes_and_window
+from streamdata.schedule.schedule import Bucketing, Point
+from streamdata.state.state import Bookmark, State
 
 _log = logging.getLogger("streamdata")
 

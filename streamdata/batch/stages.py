@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from streamdata.batch.usage import Usage
 from streamdata.datasets.blend import Blend
 from streamdata.datasets.reading import Record, read_records
 from streamdata.errors import MissingFieldError, SampleError, detached, printable
@@ -22,9 +23,8 @@ from streamdata.imaging.buckets import AspectBuckets
 from streamdata.imaging.formats import Format
 from streamdata.imaging.transform import view_of
 from streamdata.imaging.views import View, ViewJob, render_views
-from streamdata.loading.schedule import BatchSpec, Bucketing
-from streamdata.loading.stats import Usage
 from streamdata.order.hashing import Purpose, hash_words
+from streamdata.schedule.schedule import BatchSpec, Bucketing
 from streamdata.storage import traffic
 from streamdata.workers import activity
 from streamdata.workers.seeding import Seeding

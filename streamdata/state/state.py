@@ -14,9 +14,9 @@ from typing import Any
 
 from streamdata.datasets.identity import Identity, SourceIdentity
 from streamdata.errors import StateError
-from streamdata.loading.progress import Point, Sorting
 from streamdata.order.settings import Shuffle
-from streamdata.order.sorted_steps import Stretch
+from streamdata.schedule.buckets.sorted_steps import Stretch
+from streamdata.schedule.schedule import Point, Sorting
 
 VERSION = 2
 

@@ -1,0 +1,1 @@
+"""Which samples a rank loads at each step. Nothing here loads a sample."""

@@ -1,0 +1,77 @@
+"""Reading the sizes of a shard's images from their headers."""
+
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamdata.datasets.reading import read_records
+from streamdata.errors import SampleError
+from streamdata.formats.decoders import EncodedImage
+from streamdata.formats.images import StoredImage
+from streamdata.formats.sources import Source, look_up
+from streamdata.imaging.headers import read_headers
+from streamdata.order.hashing import Ints
+from streamdata.shards.bound import BoundShard
+from streamdata.shards.tar import BLOCK
+from streamdata.storage.spans import read_spans
+
+Headers = NDArray[np.uint16]
+
+SECTION = "image sizes"  # Of a table in the stored index. It describes the usual image of each sample.
+
+HEADER = np.dtype(("<u2", 3))  # Stored width and height, or zeros; and 1 if the EXIF orientation swaps them.
+_USUAL_HEADER_BYTES = 4096
+_ROWS_AT_ONCE = 256
+_WHOLE_IMAGES_AT_ONCE = 16
+
+
+def read_shard(bound: BoundShard, source: Source = "image") -> Headers:
+    """From the start of each image where that is enough, and else from all of it."""
+    count = bound.shard.count
+    headers = np.zeros((count, 3), np.int64)
+    if bound.shard.is_tar:
+        for first in range(0, count, _ROWS_AT_ONCE):
+            rows = range(first, min(first + _ROWS_AT_ONCE, count))
+            headers[first : rows.stop] = read_headers(_starts_of_members(bound, rows, source))
+    return completed(headers, bound, source)
+
+
+def completed(headers: Ints, bound: BoundShard, source: Source) -> Headers:
+    """Reads the whole image where a row has no size."""
+    unknown = np.flatnonzero(~headers[:, :2].all(axis=1)).tolist()
+    for first in range(0, len(unknown), _WHOLE_IMAGES_AT_ONCE):
+        some = unknown[first : first + _WHOLE_IMAGES_AT_ONCE]
+        headers[some] = read_headers(whole_images(bound, some, source))
+    return np.minimum(headers, np.iinfo(np.uint16).max).astype(HEADER.base)
+
+
+def _starts_of_members(bound: BoundShard, rows: range, source: Source) -> list[StoredImage]:
+    spans = {}
+    for row in rows:
+        entry = bound.shard.entry(row)
+        members = look_up((source,), entry.members, bound.places).members
+        with suppress(SampleError):
+            for file, offset, size in bound.shard.locate(entry, members):  # Each begins with the tar's own header.
+                spans[row] = (file, offset + BLOCK, min(size - BLOCK, _USUAL_HEADER_BYTES))
+    starts = dict(zip(spans, read_spans(list(spans.values()), by_range=set())))
+    return [starts.get(row, b"") for row in rows]
+
+
+def whole_images(bound: BoundShard, rows: list[int], source: Source, *, by_range: bool = False) -> list[StoredImage]:
+    images: list[StoredImage] = []
+    for record in read_records([(bound, row) for row in rows], (source,), by_range=by_range):
+        try:
+            value = record.value(0, source)
+        except SampleError:
+            value = None
+        if isinstance(value, EncodedImage):
+            value = value.stored
+        is_pixels = isinstance(value, np.ndarray) and value.shape[2:] == (3,)
+        if is_pixels:
+            images.append(np.ascontiguousarray(value, np.uint8))
+        elif isinstance(value, bytes | memoryview):
+            images.append(value)
+        else:
+            images.append(b"")
+    return images
