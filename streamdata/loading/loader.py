@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -23,7 +23,6 @@ from streamdata.imaging import kernel
 from streamdata.imaging.suggestion import suggest_conversion
 from streamdata.loading import collectives
 from streamdata.loading.stats import Stats
-from streamdata.loading.trainers import align_lightning, refuse_skip_first_batches
 from streamdata.order.settings import Order
 from streamdata.order.steps import Steps
 from streamdata.prefetch.prefetcher import Executor, ExecutorSettings
@@ -41,6 +40,7 @@ _SAMPLES_TO_MISS_A_SOURCE = 10_000
 
 class _Sampler(NamedTuple):
     set_epoch: Callable[[int], None]
+    loader: "Loader"
 
 
 class Loader:
@@ -178,12 +178,24 @@ class Loader:
     @property
     def sampler(self) -> _Sampler:
         """Only `set_epoch`, where Lightning and most training loops look for it."""
-        return _Sampler(self._set_epoch_for_trainer)
+        return _Sampler(self._set_epoch_for_trainer, self)
 
     @property
     def batch_sampler(self) -> None:
         """None. Lightning reads this from whatever has a `sampler`."""
-        refuse_skip_first_batches()
+
+    if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            # Accelerate's skip_first_batches has no hook, and would fail with no word of why. It reads this
+            # attribute to build a DataLoader like the one that it was given.
+            if name == "multiprocessing_context":
+                raise TypeError(
+                    "A Loader cannot be rebuilt as a DataLoader, as by skip_first_batches, and needs no skipping.\n"
+                    "Call accelerator.register_for_checkpointing(loader) before save_state and load_state, or "
+                    "loader.load_state_dict(state). The next pass then goes on where it was, and reads nothing again."
+                )
+            return object.__getattribute__(self, name)
 
     def __len__(self) -> int:
         """The batches in a full pass, on every rank."""
@@ -380,8 +392,6 @@ class Loader:
                 f"The trainer left the resumed epoch with {left:,} samples to go. If it counts the epoch's steps by "
                 "itself, resume it with the global batch size that the checkpoint had."
             )
-        if self._delivery is None and reached.samples_delivered:  # A state has been loaded since the last pass.
-            align_lightning(len(self), len(self._steps(reached.samples_delivered)), left)
         self.set_epoch(epoch)
 
     def _follow_process_group(self) -> None:
@@ -426,6 +436,20 @@ def steps_of(loader: Loader) -> Steps:
 
 def outputs_of(loader: Loader) -> Outputs:
     return loader._executor.job.outputs
+
+
+def restored_steps_of(loader: Loader) -> Steps | None:
+    """Returns the rest of the epoch if a state from within it has been loaded since the last pass, and else None."""
+    delivered = loader._progress.reached.samples_delivered
+    if loader._delivery is None and delivered:
+        return loader._steps(start=delivered)
+    return None
+
+
+def loader_behind(iterable: Any) -> Loader | None:
+    """Returns the loader that `iterable` is, or that it wraps while passing on its `sampler`."""
+    sampler = getattr(iterable, "sampler", None)
+    return sampler.loader if isinstance(sampler, _Sampler) else None
 
 
 def _has_process_group() -> bool:

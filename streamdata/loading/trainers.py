@@ -1,39 +1,46 @@
-"""What Lightning and Accelerate look for on a loader, which they take for a `DataLoader`."""
+"""Keeping Lightning's count of an epoch's steps in line with a loader that has been restored."""
 
-import inspect
-from collections.abc import Mapping
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from streamdata.errors import warn
+from streamdata.loading.loader import loader_behind, restored_steps_of
+
+_COUNTS = ("ready", "started", "processed", "completed")
+
+# Lightning has no public way to set its count of the epoch's steps, so these parts of its loop are used.
+_PRIVATE_PARTS = (
+    "fit_loop.epoch_loop.restarting",
+    "fit_loop.epoch_loop.batch_progress.is_last_batch",
+    *(f"fit_loop.epoch_loop.batch_progress.current.{count}" for count in _COUNTS),
+)
 
 
-def refuse_skip_first_batches() -> None:
-    """Raises if Accelerate's function of that name is the caller. It would fail with no word of why."""
-    if _locals_of_caller("skip_first_batches") is not None:
-        raise TypeError(
-            "skip_first_batches needs a DataLoader, and a Loader needs no skipping.\n"
-            "Call accelerator.register_for_checkpointing(loader) before save_state and load_state, or "
-            "loader.load_state_dict(state). The next pass then goes on where it was, and reads nothing again."
-        )
-
-
-def align_lightning(steps_in_epoch: int, steps_left: int, samples_left: int) -> None:
-    """Puts Lightning's count of the epoch's steps where a restored loader is, if Lightning is the caller.
+def align_lightning(trainer: Any, iterables: Sequence[Any]) -> None:
+    """Puts Lightning's count of the epoch's steps where a restored loader is, if that is the only one of `iterables`.
 
     Lightning restores that count from the checkpoint, where it is in steps of the old global batch, and
-    ends the epoch and validates when it reaches `len(loader)`. It offers a loader no hook but `set_epoch`.
+    ends the epoch and validates when it reaches `len(loader)`.
     """
-    fit_loop: Any = (_locals_of_caller("on_advance_start") or {}).get("self")
-    if type(fit_loop).__name__ != "_FitLoop" or len(fit_loop._combined_loader.flattened) > 1:
+    if len(iterables) != 1:
         return
-    progress = fit_loop.epoch_loop.batch_progress
-    if not (fit_loop.epoch_loop.restarting and progress.current.ready):
+    loader = loader_behind(iterables[0])
+    if loader is None:
         return
-    limit = min(steps_in_epoch, fit_loop.max_batches)  # `limit_train_batches` may lower it.
+    _check_private_parts(trainer)
+    rest = restored_steps_of(loader)
+    epoch_loop = trainer.fit_loop.epoch_loop
+    progress = epoch_loop.batch_progress
+    if rest is None or not epoch_loop.restarting or not progress.current.ready:
+        return
+
+    samples_left = rest.length - rest.start
+    limit = min(len(loader), trainer.num_training_batches)  # `limit_train_batches` may lower it.
     if progress.is_last_batch or not samples_left:
         done = limit
-    elif steps_left:
-        done = min(steps_in_epoch - steps_left, limit - 1)
+    elif len(rest):
+        done = min(len(loader) - len(rest), limit - 1)
     else:
         done = limit
         warn(
@@ -41,14 +48,17 @@ def align_lightning(steps_in_epoch: int, steps_left: int, samples_left: int) -> 
             "without a step, and Lightning does not validate it. Call trainer.validate for that."
         )
     shift = done - progress.current.ready
-    for count in ("ready", "started", "processed", "completed"):
+    for count in _COUNTS:
         setattr(progress.current, count, getattr(progress.current, count) + shift)
 
 
-def _locals_of_caller(function_name: str) -> Mapping[str, Any] | None:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == function_name:
-            return frame.f_locals
-        frame = frame.f_back
-    return None
+def _check_private_parts(trainer: Any) -> None:
+    """Raises when training starts, so that a missing part is not found only when a run has to be resumed."""
+    for name in _PRIVATE_PARTS:
+        try:
+            attrgetter(name)(trainer)
+        except AttributeError:
+            raise RuntimeError(
+                f"This version of Lightning has no trainer.{name}, which a Loader needs to resume within an epoch.\n"
+                "Install Lightning 2.6, or upgrade streamdata."
+            ) from None
