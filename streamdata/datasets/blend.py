@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from streamdata.datasets.index_maps import Composed, Interleaved
 from streamdata.datasets.reading import Row
-from streamdata.datasets.source import Source
+from streamdata.datasets.source import Source, concatenate
 from streamdata.errors import whole_number
 from streamdata.order.hashing import Ints
-from streamdata.order.mixing import apportion, interleave
+from streamdata.order.mixing import apportion
 from streamdata.shards.shard import Shard
 
 
@@ -60,10 +61,11 @@ class Blend:
         self.sizes = [len(source) for source in sources]
         self.quotas = shares.quotas(self.sizes) if shares else self.sizes
         self.starts = np.cumsum([0, *self.sizes])
+        self._dataset_order = Interleaved(self.sizes, self.quotas)
         self._sparse_shards: frozenset[Shard] | None = None
 
     def __len__(self) -> int:
-        """The length of an epoch."""
+        """Returns the length of an epoch."""
         return sum(self.quotas)
 
     @property
@@ -78,14 +80,14 @@ class Blend:
         return list(dict.fromkeys(name for source in self.sources for name in source.column_names()))
 
     def bare_names(self) -> list[str]:
-        """The sources that are neither named ones nor members with an extension."""
+        """Returns the names of the columns and typed members, which a field can ask for without a dot."""
         return list(dict.fromkeys([*self.column_names(), *self.typed_members()]))
 
     def typed_members(self) -> list[str]:
         return list(dict.fromkeys(name for shard in self.shards for name in shard.typed_members))
 
     def sparse_shards(self) -> frozenset[Shard]:
-        """Those whose samples are fetched by themselves. One that another source needs whole is not among them."""
+        """Returns the shards whose samples are fetched one by one, because no source needs much of them."""
         if not self.uses_cache:
             return frozenset()
         if self._sparse_shards is None:
@@ -99,11 +101,20 @@ class Blend:
         return self._sparse_shards
 
     def in_dataset_order(self, positions: Ints) -> Ints:
-        """The samples at some positions of an unshuffled epoch."""
-        samples = np.empty_like(positions)
-        for source, where, draws in interleave(positions, self.quotas):
-            samples[where] = self.starts[source] + draws % self.sizes[source]
-        return samples
+        """Returns the samples at some positions of an unshuffled epoch."""
+        return self._dataset_order(positions)
+
+    def select(self, positions: Ints) -> "Blend":
+        """Returns a plain dataset of the samples at some positions of an unshuffled epoch."""
+        return Blend([concatenate(self.sources).select(self.in_dataset_order(positions))])
+
+    def slice(self, part: slice) -> "Blend":
+        """Returns a plain dataset of a slice of an unshuffled epoch, without listing its samples."""
+        whole = concatenate(self.sources)
+        epoch = whole.index_map
+        if self.shares:
+            epoch = Composed(epoch, self._dataset_order)
+        return Blend([whole.with_selection(epoch.slice(part))])
 
     def source_of(self, samples: Ints) -> Ints:
         return np.searchsorted(self.starts, samples, side="right") - 1
@@ -127,7 +138,7 @@ class Blend:
         return [rows[place] for place in range(len(samples))]
 
     def shards_of(self, samples: Ints) -> list[Shard]:
-        """Each once, and none that is skipped."""
+        """Returns the shards that hold the samples, each once, and without the skipped shards."""
         shards = []
         for source, _, indices in self.by_source(samples):
             numbers = np.unique(source.find(indices)[0])

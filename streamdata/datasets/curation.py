@@ -194,12 +194,14 @@ class _Matching:
             joined = replace(joined, is_known=number not in self._unknown)
             bound[number] = replace(bound[number], joins=(*bound[number].joins, joined))
             self._is_matched[source.starts[number] + arrow.true_rows(joined.read().column(MATCHED))] = True
-        self.source = Source(bound, source.selection, source.unsearched)
+        self.source = source.with_shards(bound)
 
     def unmatched(self) -> Ints:
-        """Their indices. Those in skipped shards do not count, since they are bad in any case."""
-        selection = self.source.selection
-        indices = np.flatnonzero(~(self._is_matched if selection is None else self._is_matched[selection]))
+        """Returns the indices of the samples that have no row. Skipped shards do not count, being bad in any case."""
+        is_matched = self._is_matched
+        if self.source.selection is not None:
+            is_matched = is_matched[self.source.selection.to_array()]
+        indices = np.flatnonzero(~is_matched)
         return indices[~self.source.is_skipped[self.source.find(indices)[0]]]
 
     def matched_only(self) -> Source:

@@ -19,7 +19,6 @@ from streamdata.datasets.subset_file import save_subset
 from streamdata.discovery.catalog import PathLike
 from streamdata.discovery.files import find_files
 from streamdata.errors import MissingFieldError, SampleError, suggest, warn
-from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.sources import NAMED_SOURCES
 from streamdata.order.hashing import Ints
 from streamdata.storage.cache import Cache
@@ -65,7 +64,8 @@ class Dataset:
         The image is an RGB PIL image. Raises `SampleError` if it cannot be decoded.
         """
         if isinstance(index, slice):
-            return self.select(np.arange(*index.indices(len(self))))
+            _warn_of_lost_shards(self._blend)
+            return with_blend(self, self._blend.slice(index))
         positions = as_positions([operator.index(index)], len(self))
         return _read_whole_sample(self._blend, self._blend.in_dataset_order(positions))
 
@@ -83,16 +83,8 @@ class Dataset:
 
         Raises `IndexError` for an index outside the dataset.
         """
-        for source in self._blend.sources:
-            warn_of_unsearched(source, source.unsearched)
-            for shard in source.skipped.values():
-                if not shard.is_counted:
-                    warn(
-                        f"Nothing says how many samples {shard.file.shown} held, so the indices after it have "
-                        f"moved. To keep them, give its count: skip_shards={{{shard.file.shown!r}: count}}."
-                    )
-        samples = self._blend.in_dataset_order(as_positions(indices, len(self)))
-        return with_blend(self, Blend([concatenate(self._blend.sources).select(samples)]))
+        _warn_of_lost_shards(self._blend)
+        return with_blend(self, self._blend.select(as_positions(indices, len(self))))
 
     def select_keys(self, keys: Iterable[Any] | PathLike, *, column: str | None = None) -> "Dataset":
         """The samples that `keys` name, in dataset order. A mix keeps its weights or repeats.
@@ -260,6 +252,18 @@ def as_positions(indices: Iterable[int], length: int) -> Ints:
     return array.astype(np.int64) % max(1, length)
 
 
+def _warn_of_lost_shards(blend: Blend) -> None:
+    """Warns if indices may no longer mean the samples that they meant before a shard was lost."""
+    for source in blend.sources:
+        warn_of_unsearched(source, source.unsearched)
+        for shard in source.skipped.values():
+            if not shard.is_counted:
+                warn(
+                    f"Nothing says how many samples {shard.file.shown} held, so the indices after it have "
+                    f"moved. To keep them, give its count: skip_shards={{{shard.file.shown!r}: count}}."
+                )
+
+
 def _read_whole_sample(blend: Blend, samples: Ints) -> dict[str, Any]:
     [(bound, row)] = blend.rows(samples)
     entry = bound.shard.entry(row)
@@ -269,8 +273,7 @@ def _read_whole_sample(blend: Blend, samples: Ints) -> dict[str, Any]:
             continue
         [record] = read_records([(bound, row)], (source,), by_range=True)  # One by one: a bad member spoils no other.
         try:
-            value = record.value(0, source)
-            item[source] = value.decode() if isinstance(value, EncodedImage) else value
+            item[source] = record.decoded_value(0, source)
         except SampleError as error:
             if source == "image" and not isinstance(error, MissingFieldError):
                 raise SampleError(f"{entry.key} is bad: {error}.") from None

@@ -1,9 +1,8 @@
 """How a saved state, or another rank, recognises the data: by names, counts, subset and mix."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
 
 from streamdata.datasets.blend import Blend
 from streamdata.datasets.source import Source
@@ -34,15 +33,15 @@ def identify_source(source: Source) -> SourceIdentity:
         "shards": len(source.shards),
         "names": digest(*(shard.file.name for shard in source.shards)),
         "samples": source.stored_samples,
-        "counts": _fingerprint(source.counts),
+        "counts": _fingerprint([source.counts]),
         "selected": len(source),
-        "subset": None if selection is None else _fingerprint(selection),
+        "subset": None if selection is None else _fingerprint(selection.chunks()),
         "skipped": {str(number): shard.count for number, shard in source.skipped.items()},
         "grouping": min(shard.grouping for shard in source.shards),
     }
-    if selection is not None and np.all(selection[:-1] < selection[1:]):  # As a keep-list or a filter selects.
-        selected_in_each = np.diff(np.searchsorted(selection, source.starts))
-        identity["spread"] = _fingerprint(selected_in_each)
+    if selection is not None and selection.is_increasing():  # As a keep-list or a filter selects.
+        selected_in_each = source.selected_in_each()
+        identity["spread"] = _fingerprint([selected_in_each])
         identity["selected_in_skipped"] = {str(number): int(selected_in_each[number]) for number in source.skipped}
         identity["has_guesses"] = bool(source.unsearched)
     return identity
@@ -62,7 +61,7 @@ def differences(there: Identity, here: Identity) -> list[str]:
 
 
 def source_difference(there: SourceIdentity, here: SourceIdentity) -> str | None:
-    """The first, apart from the source's share of an epoch."""
+    """Describes the first difference between two sources, apart from their shares of an epoch."""
     # Which samples of a lost shard a keep-list took cannot be known, but how many of each shard can.
     has_guesses = there.get("has_guesses") or here.get("has_guesses")
     is_subset_close_enough = has_guesses and there.get("spread") == here.get("spread")
@@ -72,5 +71,9 @@ def source_difference(there: SourceIdentity, here: SourceIdentity) -> str | None
     return None
 
 
-def _fingerprint(numbers: Ints) -> str:
-    return hashlib.blake2b(numbers.astype("<i8", order="C", copy=False).data, digest_size=16).hexdigest()
+def _fingerprint(chunks: Iterable[Ints]) -> str:
+    """Hashes the numbers of all the chunks, end to end."""
+    hasher = hashlib.blake2b(digest_size=16)
+    for numbers in chunks:
+        hasher.update(numbers.astype("<i8", order="C", copy=False).data)
+    return hasher.hexdigest()

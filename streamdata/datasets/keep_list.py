@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from streamdata.datasets.index_maps import Listed
 from streamdata.datasets.source import Source
 from streamdata.errors import DataError, warn
 from streamdata.order.hashing import Ints
@@ -30,7 +31,7 @@ def select_keys(sources: Sequence[Source], keys: Any) -> list[Source]:
 
 
 def warn_of_unsearched(source: Source, numbers: Sequence[int]) -> None:
-    """For a subset within a subset, which a state cannot mend."""
+    """Warns that a subset of a subset has changed with the loss of these shards, which a state cannot mend."""
     for number in numbers:
         warn(
             f"The keys of {source.shards[number].file.shown} are unknown, so this subset is not the one that it "
@@ -39,18 +40,21 @@ def warn_of_unsearched(source: Source, numbers: Sequence[int]) -> None:
 
 
 def keep(source: Source, stored: Ints, unsearched: Sequence[int]) -> Source:
-    """The source's samples that have these stored numbers, which are sorted. One that is there twice comes twice.
+    """Keeps the samples that have these sorted stored numbers. A number that is there twice comes twice.
 
     `unsearched` are the skipped shards in which nobody could look.
     """
     if source.selection is None:
-        return Source(source.bound, stored, unsearched)
-    times = np.searchsorted(stored, source.selection, side="right") - np.searchsorted(stored, source.selection)
-    selection = np.repeat(source.selection, times)
+        return source.with_selection(Listed(stored), unsearched)
+    kept = [np.zeros(0, np.int64)]
+    for numbers in source.selection.chunks():
+        times = np.searchsorted(stored, numbers, side="right") - np.searchsorted(stored, numbers)
+        kept.append(np.repeat(numbers, times))
+    selection = Listed(np.concatenate(kept))
     if source.unsearched:  # One filter after another, so that a state can still tell how many were lost.
-        return Source(source.bound, selection, sorted({*source.unsearched, *unsearched}))
+        return source.with_selection(selection, sorted({*source.unsearched, *unsearched}))
     warn_of_unsearched(source, unsearched)
-    return Source(source.bound, selection)
+    return source.with_selection(selection)
 
 
 class _KeepList:

@@ -1,18 +1,26 @@
-"""Reading rows of shards: all the bytes in one go, and then each source's value."""
+"""Reading rows of shards: `read_records` fetches all the bytes in one go, and `Record.value` decodes a member.
+
+Batches, `data[i]`, datapipes, exports and the command line all get their values from `Record.value`.
+"""
 
 from collections import deque
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-from streamdata.errors import MissingFieldError, SampleError, detached
+import numpy as np
+
+from streamdata.errors import DataError, MissingFieldError, SampleError, detached
 from streamdata.formats.decoders import EncodedImage
+from streamdata.formats.images import StoredImage
 from streamdata.formats.sources import Lookup, Source, convert, look_up, name_of
 from streamdata.shards.bound import BoundShard
 from streamdata.shards.shard import Entry, Shard
 from streamdata.storage.spans import Span, read_spans
 
 Row = tuple[BoundShard, int]
+
+_ROWS_TO_SEARCH = 256
 
 # A sample's entry, its lookup, how many spans it has, and why it has none. A plain tuple, since Python reuses
 # those, and does not count them towards its next search for garbage.
@@ -32,7 +40,10 @@ class Record:
     row: Row | None = None  # For its columns.
 
     def value(self, number: int, source: Source) -> Any:
-        """Decodes the `number`-th of the sources that were asked for. Raises `SampleError`."""
+        """Decodes `source`, which is the `number`-th of the sources that were read. Raises `SampleError`.
+
+        An image comes as an `EncodedImage`, so that the kernel can decode just the pixels that it needs.
+        """
         if self.error:
             raise self.error
         reader = self.lookup.readers[number]
@@ -40,6 +51,13 @@ class Record:
             return self._from_column(name_of(source))
         member, decode = reader
         return decode(self.members[member], self.key)
+
+    def decoded_value(self, number: int, source: Source, *, exif_orientation: bool = False) -> Any:
+        """Returns the same as `value`, but an image as a PIL image."""
+        value = self.value(number, source)
+        if isinstance(value, EncodedImage):
+            return value.decode(exif_orientation=exif_orientation)
+        return value
 
     def _from_column(self, source: str) -> Any:
         if self.row:
@@ -53,7 +71,10 @@ class Record:
 def read_records(
     rows: Sequence[Row], sources: tuple[Source, ...], *, by_range: bool, sparse: Set[Shard] = frozenset()
 ) -> list[Record]:
-    """With `by_range`, remote shards are not downloaded whole if that can be helped. `sparse` ones never are."""
+    """Reads the members that hold `sources`, and returns a record for each row.
+
+    With `by_range`, remote shards are not downloaded whole if that can be helped. The `sparse` shards never are.
+    """
     located: deque[_Located] = deque()
     spans: list[Span] = []
     for bound, number in rows:
@@ -93,21 +114,60 @@ def _unpack(record: Record, shard: Shard, entry: Entry, blobs: list[memoryview])
         record.error = detached(error)
 
 
+def read_images(rows: Sequence[Row], *, by_range: bool) -> list[StoredImage | None]:
+    """Returns each row's image as it is stored, or None if the row has no image that can be read."""
+    images: list[StoredImage | None] = []
+    for record in read_records(rows, ("image",), by_range=by_range):
+        try:
+            images.append(record.value(0, "image").stored)
+        except SampleError:
+            images.append(None)
+    return images
+
+
 def read_rows(
     rows: Sequence[Row], sources: tuple[str, ...], *, by_range: bool
 ) -> list[tuple[str, list[Any] | SampleError]]:
-    """Each sample's key, and its values or why it has none. The source `image` is left as it is stored."""
+    """Returns each row's key, and its values or the reason why it has none. Images are left as they are stored."""
     results: list[tuple[str, list[Any] | SampleError]] = []
     for record in read_records(rows, sources, by_range=by_range):
         try:
-            values = [_plain(record.value(number, source), source) for number, source in enumerate(sources)]
-            results.append((record.key, values))
+            values = [record.value(number, source) for number, source in enumerate(sources)]
         except SampleError as error:
             results.append((record.key, detached(error)))
+            continue
+        results.append((record.key, [value.stored if isinstance(value, EncodedImage) else value for value in values]))
     return results
 
 
-def _plain(value: Any, source: str) -> Any:
-    if not isinstance(value, EncodedImage):
-        return value
-    return value.stored if source == "image" else value.decode()
+def require_sources(sources: Sequence[str], shards: Sequence[BoundShard]) -> None:
+    """Raises `DataError` unless one of `sources` is found in a spread of the shards' rows.
+
+    That tells a field that the data does not have from one that a few samples lack.
+    """
+    present: set[str] = set()
+    for bound in shards:
+        for row in spread(bound.shard.count, _ROWS_TO_SEARCH):
+            if any(_has_source((bound, row), source) for source in sources):
+                return
+            present.update(bound.shard.entry(row).members, bound.joined_names)
+    raise DataError(
+        f"No sample of {shards[0].shard.file.folder.show()} that was looked at has the field "
+        f"{' or '.join(map(repr, sources))}. The fields present are: {', '.join(sorted(present))}.",
+        "Ask for others with fields=, or tell open_dataset or the registry which member holds it.",
+        command_remedy="Say in the registry which member holds it.",
+    )
+
+
+def _has_source(row: Row, source: str) -> bool:
+    [record] = read_records([row], (source,), by_range=True)
+    try:
+        record.value(0, source)
+    except SampleError as error:
+        return not isinstance(error, MissingFieldError)
+    return True
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Returns at most `most` numbers below `count`, evenly spaced."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()

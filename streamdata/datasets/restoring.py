@@ -12,13 +12,14 @@ from dataclasses import replace
 import numpy as np
 
 from streamdata.datasets.identity import SourceIdentity, identify_source, source_difference
+from streamdata.datasets.index_maps import Listed
 from streamdata.datasets.source import Source
 from streamdata.order.hashing import Ints
 from streamdata.shards.shard import Shard
 
 
 def restore(source: Source, saved: SourceIdentity) -> Source:
-    """The variant of the source that the state knows; or, if there is none, the nearest."""
+    """Returns the variant of the source that the state was saved from, or the nearest if there is none."""
     if saved["shards"] != len(source.shards):
         return source
     variants = [source]
@@ -32,7 +33,7 @@ def restore(source: Source, saved: SourceIdentity) -> Source:
 
 
 def remedy_for(sources: list[Source], restored: list[Source]) -> str:
-    """What may help if a state is refused even after `restore`."""
+    """Says what may help if a state is refused even after `restore`."""
     counts = {}
     for before, after in zip(sources, restored):
         for number, shard in before.skipped.items():
@@ -50,26 +51,27 @@ def remedy_for(sources: list[Source], restored: list[Source]) -> str:
 
 
 def _with_shards(source: Source, shards: list[Shard]) -> Source:
-    return Source([replace(bound, shard=shard) for bound, shard in zip(source.bound, shards)])
+    return source.with_shards([replace(bound, shard=shard) for bound, shard in zip(source.bound, shards)])
 
 
 def _under_first_grouping(source: Source) -> Iterator[Source]:
-    whole = _with_shards(source, [shard.with_grouping(1) for shard in source.shards])
-    if source.selection is None or np.all(source.selection < whole.stored_samples):
-        yield Source(whole.bound, source.selection, source.unsearched)  # As if selected by the same indices.
-    if source.selection is not None and not np.array_equal(whole.counts, source.counts):
-        yield Source(whole.bound, _with_the_same_stems(source, whole), source.unsearched)  # Or by the same keys.
+    """Yields what the source may have been in version 1: selected by the same indices, or by the same keys."""
+    regrouped = _with_shards(source, [shard.with_grouping(1) for shard in source.shards])
+    if regrouped.selected_in_each().sum() == len(regrouped):  # No index lies beyond the last shard.
+        yield regrouped
+    if source.selection is not None and not np.array_equal(regrouped.counts, source.counts):
+        yield regrouped.with_selection(Listed(_with_the_same_stems(source, regrouped)), source.unsearched)
 
 
-def _with_the_same_stems(source: Source, whole: Source) -> Ints:
+def _with_the_same_stems(source: Source, restored: Source) -> Ints:
     numbers, rows = source.find(np.arange(len(source)))
-    is_changed = whole.counts != source.counts
-    selections = [(whole.starts[numbers] + rows)[~is_changed[numbers]]]
+    is_changed = restored.counts != source.counts
+    selections = [(restored.starts[numbers] + rows)[~is_changed[numbers]]]
     for number in np.flatnonzero(is_changed).tolist():
         stems = list(source.shards[number].stems())
         selected = {stems[row] for row in rows[numbers == number].tolist()}
-        is_selected = [stem in selected for stem in whole.shards[number].stems()]
-        selections.append(whole.starts[number] + np.flatnonzero(is_selected))
+        is_selected = [stem in selected for stem in restored.shards[number].stems()]
+        selections.append(restored.starts[number] + np.flatnonzero(is_selected))
     return np.sort(np.concatenate(selections))
 
 
@@ -92,15 +94,16 @@ def _with_saved_counts(source: Source, saved: SourceIdentity) -> Source:
     shards = list(source.shards)
     for number, shard in skipped.items():
         shards[number] = shard.with_count(int(counts[number]))
-    whole = _with_shards(source, shards)
-    selection = _with_guesses(source, whole, saved) if source.unsearched else source.selection
-    return Source(whole.bound, selection, source.unsearched)
+    recounted = _with_shards(source, shards)
+    if not source.unsearched:
+        return recounted
+    return recounted.with_selection(Listed(_with_guesses(source, recounted, saved)), source.unsearched)
 
 
-def _with_guesses(source: Source, whole: Source, saved: SourceIdentity) -> Ints:
-    """A keep-list's selection, with as many samples of each lost shard as it had. All are bad, so any will do."""
+def _with_guesses(source: Source, restored: Source, saved: SourceIdentity) -> Ints:
+    """Adds to a selection as many samples of each lost shard as it once had. They are all bad, so any will do."""
     numbers, rows = source.find(np.arange(len(source)))
-    certain = (whole.starts[numbers] + rows)[~np.isin(numbers, source.unsearched)]
+    certain = (restored.starts[numbers] + rows)[~np.isin(numbers, source.unsearched)]
     known = saved.get("selected_in_skipped", {})
     wanted = {number: known.get(str(number), 0) for number in source.unsearched}
     unknown = [number for number in wanted if str(number) not in known]
@@ -109,5 +112,5 @@ def _with_guesses(source: Source, whole: Source, saved: SourceIdentity) -> Ints:
 
     selections = [certain]
     for number, count in wanted.items():
-        selections.append(whole.starts[number] + np.arange(min(count, whole.counts[number])))
+        selections.append(restored.starts[number] + np.arange(min(count, restored.counts[number])))
     return np.sort(np.concatenate(selections))

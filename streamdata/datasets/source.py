@@ -1,7 +1,7 @@
 """Shards laid end to end, or a selection of their samples.
 
 A sample has two numbers: its *index* in the source, and its *stored* number through all the shards' rows.
-`selection` maps the first to the second.
+An `IndexMap` leads from the first to the second.
 """
 
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from itertools import groupby
 
 import numpy as np
 
-from streamdata.datasets.reading import Row, read_rows
-from streamdata.errors import DataError, MissingFieldError
+from streamdata.datasets.index_maps import Concatenated, IndexMap, Listed, Range, is_sorted, listed_if_short
+from streamdata.datasets.reading import Row, require_sources, spread
 from streamdata.order.cycles import Layout
 from streamdata.order.hashing import Ints
 from streamdata.shards.bound import OWN_COLUMNS, BoundShard
@@ -18,23 +18,30 @@ from streamdata.shards.shard import Shard
 
 _SHARDS_TO_WEIGH = 3
 _SHARDS_TO_SEARCH = 8
-_ROWS_TO_SEARCH = 256
 _PROBES_IN_A_FOLDER = 4
 _MOST_PROBES = 32
 _SPARSE = 0.2  # The share of a remote shard up to which its samples are fetched by themselves.
 
 
 class Source:
+    """Shards, and which of their samples a dataset has. Subsets come from `with_selection`.
+
+    Attributes:
+        selection: The index map of a subset, or None if the source has every stored sample.
+        index_map: The selection, or else the map of every stored sample in order.
+        unsearched: The numbers of the skipped shards in which the filter that made the selection could not look.
+    """
+
     def __init__(
-        self, bound: Sequence[BoundShard], selection: Ints | None = None, unsearched: Sequence[int] = ()
+        self, bound: Sequence[BoundShard], selection: IndexMap | None = None, unsearched: Sequence[int] = ()
     ) -> None:
-        """`unsearched` are the skipped shards in which the keep-list that made `selection` could not look."""
         self.bound = list(bound)
         self.selection = selection
         self.unsearched = unsearched
         self.shards = [one.shard for one in bound]
         self.counts = np.array([shard.count for shard in self.shards], np.int64)
         self.starts = np.concatenate([[0], np.cumsum(self.counts)])
+        self.index_map = Range(range(self.stored_samples)) if selection is None else selection
         self.is_skipped = np.array([shard.is_skipped for shard in self.shards], bool)
         self.uses_cache = any(shard.file.uses_cache for shard in self.shards)
         self._layout: Layout | None = None
@@ -42,7 +49,7 @@ class Source:
         self._bytes_per_sample: float | None = None
 
     def __len__(self) -> int:
-        return self.stored_samples if self.selection is None else len(self.selection)
+        return len(self.index_map)
 
     @property
     def stored_samples(self) -> int:
@@ -50,18 +57,24 @@ class Source:
 
     @property
     def skipped(self) -> dict[int, Shard]:
-        """By their numbers."""
+        """The shards that are in `skip_shards`, by their numbers in the source."""
         return {number: self.shards[number] for number in np.flatnonzero(self.is_skipped).tolist()}
 
-    def stored_numbers(self, indices: Ints) -> Ints:
-        return indices if self.selection is None else self.selection[indices]
+    def with_selection(self, selection: IndexMap, unsearched: Sequence[int] = ()) -> "Source":
+        """Returns a source of the same shards, with the stored samples that `selection` maps to."""
+        return Source(self.bound, selection, unsearched)
+
+    def with_shards(self, bound: Sequence[BoundShard]) -> "Source":
+        """Returns a source with the same selection, from other shards that stand in for these."""
+        return Source(bound, self.selection, self.unsearched)
 
     def select(self, indices: Ints) -> "Source":
-        return Source(self.bound, self.stored_numbers(indices))
+        """Returns a source of the samples at these indices."""
+        return self.with_selection(Listed(self.index_map(indices)))
 
     def find(self, indices: Ints) -> tuple[Ints, Ints]:
-        """The number of each sample's shard, and its row there."""
-        stored = self.stored_numbers(indices)
+        """Returns the number of each sample's shard, and the sample's row there."""
+        stored = self.index_map(indices)
         numbers = np.searchsorted(self.starts, stored, side="right") - 1
         return numbers, stored - self.starts[numbers]
 
@@ -70,14 +83,11 @@ class Source:
         return [(self.bound[number], row) for number, row in zip(numbers.tolist(), rows.tolist())]
 
     def selected_in_each(self) -> Ints:
-        """How many of each shard's samples are selected."""
-        if self.selection is None:
-            return self.counts
-        in_order = self.selection if is_sorted(self.selection) else np.sort(self.selection)
-        return np.diff(np.searchsorted(in_order, self.starts))
+        """Returns how many of each shard's samples are selected."""
+        return np.diff(self.index_map.count_below(self.starts))
 
     def shards_in_use(self) -> Ints:
-        """The numbers of those that have a selected sample, or may have had one before they were lost."""
+        """Returns the numbers of the shards that have a selected sample, or may have had one before they were lost."""
         is_in_use = self.selected_in_each() > 0
         is_in_use[list(self.unsearched)] = True
         if self.selection is None:
@@ -85,22 +95,22 @@ class Source:
         return np.flatnonzero(is_in_use)
 
     def sparse_shards(self) -> list[Shard]:
-        """The remote ones of which so little is selected that byte ranges are cheaper than the whole."""
+        """Returns the remote shards of which so little is selected that byte ranges are cheaper than the whole."""
         if self.selection is None or not self.uses_cache:
             return []
         shards = [self.shards[number] for number in np.flatnonzero(self.selected_in_each() <= _SPARSE * self.counts)]
         return [shard for shard in shards if shard.file.folder.is_remote and shard.has_offsets]
 
     def probes(self) -> list[BoundShard]:
-        """A few shards that stand for all: some of each local folder, and one of each remote folder."""
+        """Returns a few shards that stand for all: some of each local folder, and one of each remote folder."""
         readable = [self.bound[number] for number in self.shards_in_use() if not self.is_skipped[number]]
         readable = readable or [self.bound[number] for number in self._filled_shards()]
         probes = []
         for _, run in groupby(readable, lambda bound: bound.shard.file.folder):
             alike = list(run)
             most = 1 if alike[0].shard.file.folder.is_remote else _PROBES_IN_A_FOLDER
-            probes += [alike[place] for place in _spread(len(alike), most)]
-        return [probes[place] for place in _spread(len(probes), _MOST_PROBES)]
+            probes += [alike[place] for place in spread(len(alike), most)]
+        return [probes[place] for place in spread(len(probes), _MOST_PROBES)]
 
     def column_names(self) -> list[str]:
         if self._column_names is None:
@@ -113,13 +123,13 @@ class Source:
         return self._column_names
 
     def layout(self) -> Layout:
-        """The blocks that quasi-random order shuffles: tar shards, and the pages of FFCV files."""
+        """Returns the blocks that quasi-random order shuffles: tar shards, and the pages of FFCV files."""
         if self._layout is None:
             self._layout = self._of_selection(self._stored_layout())
         return self._layout
 
     def bytes_per_sample(self) -> float:
-        """An estimate from a few shards, the same on every rank. 0 if their sizes are unknown."""
+        """Estimates a sample's size from a few shards, alike on every rank. It is 0 if their sizes are unknown."""
         if self._bytes_per_sample is None:
             filled = self._filled_shards()
             stride = max(1, -(-len(filled) // _SHARDS_TO_WEIGH))
@@ -129,26 +139,10 @@ class Source:
         return self._bytes_per_sample
 
     def require(self, sources: Sequence[str], lacking: BoundShard) -> None:
-        """Tells what a few samples lack from what the data does not have, and raises for the latter.
-
-        It looks in the shard where the sources were just missed, and then in a spread of others.
-        """
+        """Raises unless some sample has one of `sources`, which a sample of the shard `lacking` was without."""
         filled = self._filled_shards()
-        others = [self.bound[filled[place]] for place in _spread(len(filled), _SHARDS_TO_SEARCH)]
-        present: set[str] = set()
-        for bound in [lacking, *others]:
-            for row in _spread(bound.shard.count, _ROWS_TO_SEARCH):
-                for source in sources:
-                    [(_, values)] = read_rows([(bound, row)], (source,), by_range=True)
-                    if not isinstance(values, MissingFieldError):
-                        return
-                present.update(bound.shard.entry(row).members, bound.joined_names)
-        raise DataError(
-            f"No sample of {lacking.shard.file.folder.show()} that was looked at has the field "
-            f"{' or '.join(map(repr, sources))}. The fields present are: {', '.join(sorted(present))}.",
-            "Ask for others with fields=, or tell open_dataset or the registry which member holds it.",
-            command_remedy="Say in the registry which member holds it.",
-        )
+        others = [self.bound[filled[place]] for place in spread(len(filled), _SHARDS_TO_SEARCH)]
+        require_sources(sources, [lacking, *others])
 
     def _filled_shards(self) -> list[int]:
         return np.flatnonzero((self.counts > 0) & ~self.is_skipped).tolist()
@@ -169,7 +163,10 @@ class Source:
     def _of_selection(self, stored: Layout) -> Layout:
         if self.selection is None:
             return stored
-        places = self.selection  # Of each selected sample, in storage order.
+        if stored.arrangement is None and self.selection.is_increasing():
+            ends = self.selection.count_below(np.cumsum(stored.counts))
+            return Layout(np.diff(ends, prepend=0))
+        places = self.selection.to_array()  # Of each selected sample, in storage order.
         if stored.arrangement is not None:
             places = np.argsort(stored.arrangement)[places]
         arrangement = None
@@ -181,20 +178,17 @@ class Source:
 
 
 def concatenate(sources: Sequence[Source]) -> Source:
-    bound = [one for source in sources for one in source.bound]
-    if all(source.selection is None for source in sources):
-        return Source(bound)
-    selections = []
-    start = 0
+    """Returns one source with the samples of all, end to end."""
+    if len(sources) == 1:
+        return sources[0]
+    bound = []
+    parts = []
+    first_stored = 0
     for source in sources:
-        selections.append(start + source.stored_numbers(np.arange(len(source))))
-        start += source.stored_samples
-    return Source(bound, np.concatenate(selections))
-
-
-def is_sorted(numbers: Ints) -> bool:
-    return bool(np.all(numbers[:-1] <= numbers[1:]))
-
-
-def _spread(count: int, most: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
+        bound += source.bound
+        parts.append((source.index_map, first_stored))
+        first_stored += source.stored_samples
+    selection = None
+    if any(source.selection is not None for source in sources):
+        selection = listed_if_short(Concatenated(parts))
+    return Source(bound, selection)

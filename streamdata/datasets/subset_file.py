@@ -22,6 +22,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from streamdata.datasets.blend import Blend, Shares
+from streamdata.datasets.index_maps import Listed
 from streamdata.datasets.source import Source
 from streamdata.errors import ConfigError, DataError
 from streamdata.formats.sources import Places
@@ -109,7 +110,7 @@ def _describe_source(source: Source, path: Path, sections: _Sections) -> dict[st
         runs.append(run)
     selection = None
     if source.selection is not None:
-        differences = np.diff(source.selection, prepend=0).astype("<i8")
+        differences = np.diff(source.selection.to_array(), prepend=0).astype("<i8")
         selection = sections.add(zlib.compress(differences.tobytes(), 1)) | {"samples": len(source)}
     return {"runs": runs, "selection": selection, "joins": list(_describe_joins(source, sections))}
 
@@ -132,7 +133,7 @@ def _packed_join(source: Source, by_shard: dict[int, Joined]) -> bytes:
 
     is_selected = np.full(source.stored_samples, source.selection is None)
     if source.selection is not None:
-        is_selected[source.selection] = True
+        is_selected[source.selection.to_array()] = True
     file = io.BytesIO()
     schema = next(iter(by_shard.values())).read().schema
     with pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
@@ -184,9 +185,11 @@ class SubsetFile:
             for batch, number in enumerate(join["shards"]):
                 joined = Joined(path, batch, tuple(join["names"]))
                 bound[number] = replace(bound[number], joins=(*bound[number].joins, joined))
-        if saved["selection"] is None:
-            return Source(bound)
-        return Source(bound, self._selection(saved["selection"], sum(one.shard.count for one in bound)))
+        selection = None
+        if saved["selection"] is not None:
+            stored_samples = sum(one.shard.count for one in bound)
+            selection = Listed(self._selection(saved["selection"], stored_samples))
+        return Source(bound, selection)
 
     def _verified(self, found: list[BoundShard], saved: list[list[Any]]) -> list[BoundShard]:
         """Every shard by its count; and by its stems and sizes if an index has them, or it is one of a few."""
