@@ -12,11 +12,10 @@ from streamdata.cli import journal
 from streamdata.cli.common import listings_of
 from streamdata.cli.report import SILENT, Report
 from streamdata.cli.team import Team, team_for
-from streamdata.datasets.reading import read_rows
+from streamdata.datasets.reading import read_records
 from streamdata.discovery.registry import Entry
 from streamdata.errors import MissingFieldError, SampleError, ShardError
 from streamdata.export.parallel import chunked
-from streamdata.formats.images import decode_image
 from streamdata.shards.bound import BoundShard
 from streamdata.shards.oddities import explain
 from streamdata.shards.shard import Shard
@@ -131,12 +130,10 @@ def _bad_samples(bound: BoundShard, required: set[str]) -> tuple[list[dict[str, 
     for name in ("label", "text", "image"):
         errors = {}
         for rows in chunked(range(shard.count), 64):
-            for row, (_, values) in zip(rows, read_rows([(bound, row) for row in rows], (name,), by_range=False)):
+            records = read_records([(bound, row) for row in rows], (name,), by_range=False)
+            for row, record in zip(rows, records):
                 try:
-                    if isinstance(values, SampleError):
-                        raise values
-                    if name == "image":
-                        decode_image(values[0])
+                    record.decoded_value(0, name)
                 except SampleError as error:
                     errors[row] = error.with_traceback(None)
         if name in required or _has_field(shard, name, errors):

@@ -11,9 +11,8 @@ from streamdata.cli.common import dataset_of
 from streamdata.cli.report import Report, table
 from streamdata.datasets.blend import Blend
 from streamdata.datasets.dataset import blend_of
-from streamdata.datasets.reading import read_rows
+from streamdata.datasets.reading import read_images, read_records
 from streamdata.errors import SampleError
-from streamdata.formats.images import decode_image
 from streamdata.imaging import kernel
 from streamdata.imaging.buckets import AspectBuckets, aspects_of, share_kept
 from streamdata.imaging.headers import read_headers
@@ -34,9 +33,9 @@ def run(args: Namespace) -> Report:
     rows = blend.rows(blend.in_dataset_order(np.arange(min(len(data), _SAMPLES_LOOKED_AT))))
     fields = Counter(field for bound, row in rows for field in bound.shard.entry(row).members)
     sizes = []
-    for _, values in read_rows(rows, ("image",), by_range=True):
+    for record in read_records(rows, ("image",), by_range=True):
         with suppress(SampleError):
-            sizes += [] if isinstance(values, SampleError) else [decode_image(values[0]).size]
+            sizes.append(record.decoded_value(0, "image").size)
     typical = [int(side) for side in np.median(sizes, axis=0)] if sizes else None
     aspects = _aspect_facts(blend)
     stored = sum(shard.size or 0 for shard in shards)
@@ -80,8 +79,8 @@ def _aspect_facts(blend: Blend) -> dict[str, Any] | None:
     headers = [np.zeros((0, 3), np.int64)]
     for first in range(0, count, _SAMPLES_LOOKED_AT):
         rows = blend.rows(blend.in_dataset_order(np.arange(first, min(first + _SAMPLES_LOOKED_AT, count))))
-        found = read_rows(rows, ("image",), by_range=True)
-        headers.append(read_headers([values[0] for _, values in found if not isinstance(values, SampleError)]))
+        images = read_images(rows, by_range=True)
+        headers.append(read_headers([image for image in images if image is not None]))
     sizes = np.concatenate(headers)[:, :2]
     aspects = aspects_of(sizes[sizes.all(axis=1)])
     if not len(aspects):

@@ -12,11 +12,10 @@ import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
 from streamdata.datasets.dataset import Dataset, blend_of
-from streamdata.datasets.reading import Row, read_rows
-from streamdata.datasets.source import Source
+from streamdata.datasets.reading import Row, read_records, require_sources
 from streamdata.discovery.catalog import Catalog, PathLike
 from streamdata.discovery.listing import list_shards
-from streamdata.errors import MissingFieldError
+from streamdata.errors import MissingFieldError, SampleError, detached
 from streamdata.export.folders import ClassFolders
 from streamdata.export.items import IMAGE_ERRORS, Loaded, as_pair, bytes_held, read_once, undecodable
 from streamdata.export.parallel import chunked, map_in_order
@@ -93,10 +92,18 @@ def _from_ours(dataset: Dataset) -> Feed:
 
 
 def _load_rows(rows: list[Row]) -> list[Loaded]:
-    records = read_rows(rows, ("image", "label"), by_range=True)
-    if all(isinstance(values, MissingFieldError) for _, values in records):
-        Source([rows[0][0]]).require(["label"], rows[0][0])
-    return list(records)
+    loaded: list[Loaded] = []
+    for record in read_records(rows, ("image", "label"), by_range=True):
+        try:
+            image = record.value(0, "image")
+            label = record.value(1, "label")
+            loaded.append((record.key, (image.stored, label)))
+        except SampleError as error:
+            loaded.append((record.key, detached(error)))
+    if all(isinstance(pair, MissingFieldError) for _, pair in loaded):
+        first_shard, _ = rows[0]
+        require_sources(["label"], [first_shard])
+    return loaded
 
 
 def _is_plain_folder(dataset: Any) -> bool:

@@ -4,6 +4,7 @@ import io
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from streamdata.datasets.blend import Blend
 from streamdata.datasets.reading import Record, read_records
 from streamdata.datasets.source import Source
 from streamdata.errors import DataError, MissingFieldError, SampleError
-from streamdata.formats.sources import EVERY_MEMBER, Places, convert, look_up
+from streamdata.formats.sources import EVERY_MEMBER, Places, look_up
 from streamdata.order.cycles import Cycle
 from streamdata.order.hashing import Ints
 from streamdata.order.settings import Order
@@ -94,13 +95,17 @@ class OpenShards:
 
 
 def _add_caption_from_column(item: Item, record: Record) -> None:
-    """It takes the shape of a member, under the column's name."""
+    """Adds a caption that is in a column, and not in a member, as if it were a member with the column's name."""
     assert record.row
-    bound, row = record.row
+    bound, _ = record.row
     column = bound.column_for("text")
-    if column and look_up(("text",), record.extensions, bound.places).readers == (None,):
+    if not column:
+        return
+    lookup = look_up(("text",), record.extensions, bound.places)
+    if not lookup.members:
         with suppress(SampleError):
-            item[f".{column}"] = io.BytesIO(convert("text", bound.value(column, row)).encode())
+            caption = replace(record, lookup=lookup).value(0, "text")
+            item[f".{column}"] = io.BytesIO(caption.encode())
 
 
 def _samples_for(blend: Blend, request: Request) -> Iterator[Ints]:

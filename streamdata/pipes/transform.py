@@ -31,9 +31,8 @@ def apply_transform(
     lookup = look_up(("image", "text"), extensions, getattr(item, "places", Places()))
     members = [_bytes_of(item[extensions[member]]) for member in lookup.members]
     record = Record(key, extensions, lookup, members)
-    encoded = record.value(0, "image")
+    image = record.decoded_value(0, "image", exif_orientation=exif_orientation)
     text = record.value(1, "text")
-    image = encoded.decode(exif_orientation=exif_orientation)
     return (
         image if image_transform is None else image_transform(image),
         text if text_transform is None else text_transform(text),
