@@ -1,5 +1,6 @@
 import multiprocessing
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,8 +17,20 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Tests pass lambdas as transforms. Those that take `start_method` also run under spawn.
-multiprocessing.set_start_method("fork", force=True)
+
+@contextmanager
+def starting_processes_by(method):
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(method, force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.fixture(autouse=True)
+def fork_if_marked(request):
+    """Workers start by this Python's default method, unless the test is marked `fork`."""
+    with starting_processes_by("fork" if request.node.get_closest_marker("fork") else None):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -40,11 +53,9 @@ def shards(tmp_path):
 
 
 @pytest.fixture(params=["fork", "spawn"])
-def start_method(request):
-    before = multiprocessing.get_start_method(allow_none=True)
-    multiprocessing.set_start_method(request.param, force=True)
-    yield request.param
-    multiprocessing.set_start_method(before, force=True)
+def start_method(request, fork_if_marked):
+    with starting_processes_by(request.param):
+        yield request.param
 
 
 @pytest.fixture(scope="session")
