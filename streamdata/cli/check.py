@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from streamdata.cli import journal
 from streamdata.cli.common import listings_of
 from streamdata.cli.report import SILENT, Report
-from streamdata.cli.team import Team, team_for
+from streamdata.cluster.ranks import Ranks, join_ranks
 from streamdata.datasets.reading import read_records
 from streamdata.discovery.registry import Entry
 from streamdata.errors import MissingFieldError, SampleError, ShardError
@@ -45,7 +45,7 @@ class _Result(NamedTuple):
 def run(args: Namespace) -> Report:
     total = Findings()
     journal_entries: list[Path] = []
-    with team_for(args.workers) as team:
+    with join_ranks(args.workers) as ranks:
         for found, entry in listings_of(args, use_index=True):
             shards = []
             for name in found.names:
@@ -53,12 +53,12 @@ def run(args: Namespace) -> Report:
                     shards.append(found.shard(name, entry.rule, Cache()))
                 except ShardError as error:
                     total.add(_damaged(found.folder.show(name), error))
-            for findings in _check_together(team, shards, entry, journal_entries):
+            for findings in _check_together(ranks, shards, entry, journal_entries):
                 total.add(findings)
-    if team.rank == 0 or team.has_group:  # All is done, and the next run is to look again.
+    if ranks.rank == 0 or ranks.has_group:  # All is done, and the next run is to look again.
         for path in journal_entries:
             journal.forget(path)
-    return _report(total) if team.rank == 0 else SILENT
+    return _report(total) if ranks.rank == 0 else SILENT
 
 
 def _report(total: Findings) -> Report:
@@ -76,7 +76,7 @@ def _report(total: Findings) -> Report:
     return Report(asdict(total), lines, found_faults=bool(total.bad_samples or total.damaged_shards or is_all_left_out))
 
 
-def _check_together(team: Team, shards: Sequence[Shard], entry: Entry, journal_entries: list[Path]) -> list[Findings]:
+def _check_together(ranks: Ranks, shards: Sequence[Shard], entry: Entry, journal_entries: list[Path]) -> list[Findings]:
     """A field that a whole shard does without is a fault only if another shard has it."""
     required = set()
     for name, place in entry.places._asdict().items():
@@ -84,13 +84,13 @@ def _check_together(team: Team, shards: Sequence[Shard], entry: Entry, journal_e
             required.add(name)
     if entry.rule.needs_image:
         required.add("image")
-    first = team.map(partial(_check_once, entry, required), shards)
+    first = ranks.map(partial(_check_once, entry, required), shards)
 
     required = required.union(*(result.fields for result in first.values()))
     doubtful = [shard for shard, result in first.items() if result.findings.samples and required - result.fields]
     second = {}
-    if team.rank == 0 or team.has_group:  # The others have seen only their own shards.
-        second = team.map(partial(_check_once, entry, required), doubtful)
+    if ranks.rank == 0 or ranks.has_group:  # The others have seen only their own shards.
+        second = ranks.map(partial(_check_once, entry, required), doubtful)
 
     for result in [*first.values(), *second.values()]:
         if result.journal_entry:

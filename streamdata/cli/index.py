@@ -9,7 +9,8 @@ from pathlib import Path
 
 from streamdata.cli.common import listings_of
 from streamdata.cli.report import SILENT, Report
-from streamdata.cli.team import Team, team_for
+from streamdata.cluster.exchange import exchange, receive, send
+from streamdata.cluster.ranks import Ranks, join_ranks
 from streamdata.discovery.listing import ShardListing
 from streamdata.discovery.location import FFCV_NAME, TAR_NAME
 from streamdata.errors import ConfigError, ShardError
@@ -44,15 +45,15 @@ def run(args: Namespace) -> Report:
         )
 
     totals = _Totals()
-    with team_for(args.workers) as team:
+    with join_ranks(args.workers) as ranks:
         for found, entry in listings:
             targets = []
             if args.store:
                 targets.append(found.folder.identify(FILE_NAME))
             if args.output:
                 targets.append(args.output)
-            _index_folder(team, found, entry.rule, targets, totals, with_sizes=args.image_sizes)
-    if team.rank:
+            _index_folder(ranks, found, entry.rule, targets, totals, with_sizes=args.image_sizes)
+    if ranks.rank:
         return SILENT
 
     lines = [
@@ -66,7 +67,7 @@ def run(args: Namespace) -> Report:
 
 
 def _index_folder(
-    team: Team, found: ShardListing, rule: SampleRule, targets: list[str], totals: _Totals, *, with_sizes: bool
+    ranks: Ranks, found: ShardListing, rule: SampleRule, targets: list[str], totals: _Totals, *, with_sizes: bool
 ) -> None:
     shards = []
     faults = []
@@ -80,7 +81,7 @@ def _index_folder(
             shards.append(shard)
 
     rows = {}
-    for shard, result in team.map(partial(_index, with_sizes=with_sizes), shards).items():
+    for shard, result in ranks.map(partial(_index, with_sizes=with_sizes), shards).items():
         if isinstance(result, str):
             faults.append(result)
             continue
@@ -91,29 +92,29 @@ def _index_folder(
     totals.damaged += faults
     if faults or not shards or not targets:  # An index without a damaged shard would hide it from some readers.
         return
-    if team.has_group:
-        _bring_tables_to_first_rank(team, shards, rows)
-    if team.rank == 0:
+    if ranks.has_group:
+        _bring_tables_to_first_rank(ranks, shards, rows)
+    if ranks.rank == 0:
         for target in targets:
             _store(Path(target), found, rows)
             totals.stored.append(target)
 
 
-def _bring_tables_to_first_rank(team: Team, shards: list[Shard], rows: dict[Shard, Row]) -> None:
+def _bring_tables_to_first_rank(ranks: Ranks, shards: list[Shard], rows: dict[Shard, Row]) -> None:
     """Those that are not in its cache, one at a time, since together they may be gigabytes."""
     lacking = []
-    if team.rank == 0:
+    if ranks.rank == 0:
         for number, shard in enumerate(shards):
             table = current_table(shard.file)
             if table is None or Row.of(table) != rows[shard]:  # One of the two may have image sizes.
                 lacking.append(number)
-    for number in team.exchange(lacking)[0]:
+    for number in exchange(lacking, ranks.world_size)[0]:
         shard = shards[number]
-        owner = number % team.size
-        if team.rank == 0 and owner != 0:
-            keep_table(shard.file, team.receive(owner))
-        elif team.rank == owner and owner != 0:
-            team.send_to_first(bytes(_scanned_table(shard).data))
+        owner = number % ranks.world_size
+        if ranks.rank == 0 and owner != 0:
+            keep_table(shard.file, receive(owner))
+        elif ranks.rank == owner and owner != 0:
+            send(bytes(_scanned_table(shard).data), to_rank=0)
 
 
 def _index(shard: Shard, with_sizes: bool) -> tuple[Row, bool] | str:

@@ -1,29 +1,33 @@
-"""Sending one message from each rank to all the others."""
+"""Sending Python objects between the ranks of a process group."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from streamdata.cluster import launchers
+from streamdata.cluster import cuda, host, launchers
 from streamdata.errors import StateError
 
+# Gloo raises a plain RuntimeError for every failure, and NCCL one class for all of its own, so only the words tell.
+_LOST_RANK = re.compile(
+    r"(closed|reset) by (remote )?peer|connection (was likely )?closed|connection refused|broken pipe"
+    r"|remote process exited|timed out|wait timeout|operation timeout|socket timeout",
+    re.IGNORECASE,
+)
 
-def exchange(message: Any, world_size: int, group: Any, device: torch.device | None = None) -> Sequence[Any]:
+
+def exchange(message: Any, world_size: int, group: Any = None, device: torch.device | None = None) -> Sequence[Any]:
+    """Returns the message of every rank of `group`. `device` is where the caller keeps its tensors, if it knows."""
     if world_size == 1:
         return [message]
-    if not (dist.is_available() and dist.is_initialized()):
+    if not host.has_process_group():
         raise RuntimeError(f"{world_size} ranks cannot communicate before torch.distributed.init_process_group.")
     replies = [None] * dist.get_world_size(group)
-    try:
-        with _on_own_gpu(group, device):
-            dist.all_gather_object(replies, message, group)
-    except RuntimeError as error:
-        raise StateError(
-            f"Another rank did not answer: {error}", "Look for its error, such as a shard that is missing on its node."
-        ) from error
+    with cuda.using_gpu(_gpu_for_objects(group, device)), reporting_lost_ranks():
+        dist.all_gather_object(replies, message, group)
     if len(replies) != world_size:
         raise ValueError(
             f"The loader has {world_size} ranks, and the group {len(replies)}.\nPass the loader's own as group=."
@@ -31,15 +35,53 @@ def exchange(message: Any, world_size: int, group: Any, device: torch.device | N
     return replies
 
 
-def _on_own_gpu(group: Any, device: torch.device | None) -> AbstractContextManager[Any]:
-    """NCCL sends objects through the current device, which is 0 on every rank until `set_device` is called."""
-    if dist.get_backend(group) not in ("nccl", "cuda:nccl"):
-        return nullcontext()
-    if device is None or device.type != "cuda":
-        device = getattr(group or dist.group.WORLD, "bound_device_id", None)
-    if device is not None:
-        return torch.cuda.device(device)
-    local_rank = launchers.local_rank() or 0
-    if torch.cuda.current_device() == 0 and local_rank < torch.cuda.device_count():
-        return torch.cuda.device(local_rank)
-    return nullcontext()
+def send(message: Any, to_rank: int) -> None:
+    """Sends a message to one rank of the default group, which must call `receive`."""
+    with cuda.using_gpu(_gpu_for_objects(None, None)), reporting_lost_ranks():
+        dist.send_object_list([message], to_rank)
+
+
+def receive(from_rank: int) -> Any:
+    """Returns the message that one rank of the default group passes to `send`."""
+    messages = [None]
+    with cuda.using_gpu(_gpu_for_objects(None, None)), reporting_lost_ranks():
+        dist.recv_object_list(messages, from_rank)
+    return messages[0]
+
+
+@contextmanager
+def reporting_lost_ranks() -> Iterator[None]:
+    """Turns the error for a rank that is gone or silent into a `DataError`. Other errors pass as they are."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "CUDA error" in str(error) or not _LOST_RANK.search(str(error)):  # A kernel can time out too.
+            raise
+        raise StateError(
+            f"Another rank did not answer: {error}",
+            "Look for its error, such as a shard that is missing on its node.",
+            command_remedy="Look for its error. Run the command again, and it goes on.",
+        ) from error
+
+
+def _gpu_for_objects(group: Any, device: torch.device | None) -> int | None:
+    """Returns the GPU through which this rank should send objects, or None if they need no GPU.
+
+    torch sends them through the CPU if the group has a backend for it. Otherwise it takes the current GPU,
+    which is 0 on every rank until `set_device` is called.
+    """
+    device_types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in device_types or "cuda" not in device_types:
+        return None
+    # A group that was given `device_id=` refuses every other GPU.
+    bound = getattr(group, "bound_device_id", None) or getattr(dist.group.WORLD, "bound_device_id", None)
+    if bound is not None:
+        return cuda.index_of(bound)
+    if device is not None and device.type == "cuda":
+        return cuda.index_of(device)
+    if cuda.current_gpu() != 0:
+        return cuda.current_gpu()
+    local_rank = launchers.local_rank()
+    if local_rank is None:
+        local_rank = dist.get_rank()
+    return local_rank % cuda.gpu_count()  # A rank may see only its own GPU.

@@ -17,6 +17,7 @@ from functools import cache
 from typing import NamedTuple
 
 _TASKS_ON_NODES = re.compile(r"(\d+)(?:\(x(\d+)\))?")  # Slurm writes "8(x2),4" for three nodes.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # From here on, Slurm's step ids stand for the batch script, salloc's shell and such.
 _REMEDY = "Set RANK and WORLD_SIZE, call init_process_group first, or pass rank= and world_size=."
 
 _log = logging.getLogger("streamdata")
@@ -28,7 +29,7 @@ class Place(NamedTuple):
 
 
 def place_in_job() -> Place:
-    """Rank 0 of 1 only where nothing speaks of other ranks. Raises `ValueError` where the rank is in doubt."""
+    """Returns rank 0 of 1 only where nothing speaks of other ranks. Raises `ValueError` if the rank is in doubt."""
     rank = _number("RANK")
     world_size = _number("WORLD_SIZE")
     if rank is not None and world_size is not None:
@@ -50,31 +51,37 @@ def place_in_job() -> Place:
     return Place(0, 1)
 
 
-def processes_on_node() -> int:
-    """The job's ranks on this node, or 1 if nothing says."""
+def declared_world_size() -> int:
+    """Returns the ranks that torchrun, Lightning or MPI has started, or 1. It does not ask Slurm."""
+    return _number("WORLD_SIZE") or _number("OMPI_COMM_WORLD_SIZE") or _number("PMI_SIZE") or 1
+
+
+def processes_on_node(world_size: int) -> int:
+    """Returns how many processes the launcher has started on this node, or 1 if nothing says."""
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"):
         count = _number(name)
         if count:
             return count
-    return slurm_tasks_on_node()
+    if _is_started_by_srun():
+        return _slurm_tasks_on_node()
+    # Outside srun, Slurm's counts are what the job has reserved, and not what it runs.
+    return min(_slurm_tasks_on_node(), world_size)
 
 
-def slurm_tasks_on_node() -> int:
-    for name in ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
-        counts: list[int] = []
-        for tasks, nodes in _TASKS_ON_NODES.findall(os.environ.get(name, "")):
-            counts += [int(tasks)] * int(nodes or 1)
-        if counts:
-            node = _number("SLURM_NODEID") or 0
-            return max(1, counts[min(node, len(counts) - 1)])
+def torchruns_on_node() -> int:
+    """Returns how many torchruns share this node, as when srun starts one for each socket. It is at least 1."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and _is_started_by_srun():
+        return _slurm_tasks_on_node()
     return 1
 
 
 def slurm_cpus_on_node() -> int | None:
+    """Returns the cores that Slurm has given the job on this node, or None outside Slurm."""
     per_task = _number("SLURM_CPUS_PER_TASK")
-    if per_task:
-        return per_task * slurm_tasks_on_node()
-    return _number("SLURM_CPUS_ON_NODE")
+    on_node = _number("SLURM_CPUS_ON_NODE")
+    if per_task and (_is_started_by_srun() or not on_node):
+        return per_task * _slurm_tasks_on_node()
+    return on_node
 
 
 def local_rank() -> int | None:
@@ -99,14 +106,31 @@ def _outer_places() -> dict[str, Place]:
 
 def _slurm_tasks() -> int | None:
     """A batch script has SLURM_PROCID=0 and the whole job's SLURM_NTASKS, and yet runs alone."""
-    is_one_of_them = _number("SLURM_PROCID") or _number("SLURM_STEP_ID") is not None or _number("WORLD_SIZE")
-    if is_one_of_them:
+    if _is_started_by_srun() or _number("WORLD_SIZE"):
         return _number("SLURM_STEP_NUM_TASKS") or _number("SLURM_NTASKS")
-    return _number("SLURM_STEP_NUM_TASKS")
+    return None
+
+
+def _slurm_tasks_on_node() -> int:
+    for name in ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
+        counts: list[int] = []
+        for tasks, nodes in _TASKS_ON_NODES.findall(os.environ.get(name, "")):
+            counts += [int(tasks)] * int(nodes or 1)
+        if counts:
+            node = _number("SLURM_NODEID") or 0
+            return max(1, counts[min(node, len(counts) - 1)])
+    return 1
+
+
+def _is_started_by_srun() -> bool:
+    step = _number("SLURM_STEP_ID")
+    if step is not None:
+        return step < _FIRST_SPECIAL_STEP
+    return bool(_number("SLURM_PROCID") or _number("SLURM_STEP_NUM_TASKS") or "SLURM_STEP_TASKS_PER_NODE" in os.environ)
 
 
 def _is_first_node(world_size: int) -> bool:
-    """There, a process's rank is its local rank."""
+    """Tells whether this is the job's first node, where a process's rank is its local rank."""
     return _number("NODE_RANK") == 0 or _number("LOCAL_WORLD_SIZE") == world_size
 
 

@@ -1,19 +1,18 @@
-"""From a value for each sample to one for the batch, and walking the tensors of a batch."""
+"""From a value for each sample to one for the batch."""
 
-import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from streamdata.fields.containers import map_leaves
 from streamdata.imaging.patches import SequenceLength
 
 StackTensors = Callable[[list[torch.Tensor]], torch.Tensor]
 
 _Array = torch.Tensor | np.ndarray | np.generic
-_PLAIN = (str, bytes, int, float, bool, type(None))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,39 +63,12 @@ def emptied(batch: Any, rows: int) -> Any:
             return len(value) == rows
         return isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == (rows,)
 
-    return _map_nested(lambda value: value[:0], batch, has_rows)
+    return map_leaves(lambda value: value[:0], batch, has_rows)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
-    """Reaches every tensor within dicts, lists, tuples and dataclasses, and keeps their types."""
-    return _map_nested(function, batch, torch.is_tensor)
-
-
-def _map_nested(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
-    def mapped(inner: Any) -> Any:
-        return inner if type(inner) in _PLAIN else _map_nested(function, inner, is_leaf)
-
-    if is_leaf(value):
-        return function(value)
-    if isinstance(value, MutableMapping):
-        result = copy.copy(value)
-        for key, inner in value.items():
-            result[key] = mapped(inner)
-        return result
-    if isinstance(value, Mapping):
-        return {key: mapped(inner) for key, inner in value.items()}
-    if isinstance(value, tuple) and hasattr(value, "_make"):  # A named tuple.
-        return value._make(map(mapped, value))
-    if isinstance(value, tuple):
-        return tuple(map(mapped, value))
-    if isinstance(value, list):
-        return list(map(mapped, value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        instance = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(instance, field.name, mapped(getattr(value, field.name)))  # It may be frozen.
-        return instance
-    return value
+    """Returns a batch of the same types, with what `function` makes of each tensor."""
+    return map_leaves(function, batch, torch.is_tensor)
 
 
 def _stack_arrays(values: list[Any], rule: Stacking, stack_tensors: StackTensors) -> Any:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from streamdata.cluster import cuda
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import PathLike
 from streamdata.imaging.augment import RandAugment
@@ -109,5 +110,5 @@ def _loader(
         world_size=None if distributed else 1,
         num_workers=num_workers,
         # Launchers pass -1 for a job that is not distributed.
-        device=f"cuda:{max(0, local_rank)}" if torch.cuda.is_available() else None,
+        device=f"cuda:{max(0, local_rank)}" if cuda.is_available() else None,
     )

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from streamdata.cli import check, team
+from streamdata.cli import check
+from streamdata.cluster import process_group
 from streamdata.shards import tar
 from tests.support.ranks import torchrun
 from tests.support.shards import write_shards
@@ -72,7 +73,7 @@ def test_one_rank_of_a_job_that_runs_the_command_alone_does_not_hang(run, data, 
         port = free.getsockname()[1]
     for name, value in {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(team, "_ROLL_CALL_SECONDS", 0.2)
+    monkeypatch.setattr(process_group, "_SECONDS_TO_JOIN", 0.2)
     result = run("index", data, "--store")
     assert "Not all 2 ranks came" in result.err and "30 samples in 5 shards" in result.out
 

@@ -13,7 +13,7 @@ from streamdata import (
     RandomResizedCrop,
     open_dataset,
 )
-from streamdata.fields.collate import map_tensors
+from streamdata.fields.containers import tensors_in
 from tests.support.ranks import torchrun
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -34,12 +34,6 @@ LONG_WAIT = 50_000_000  # In cycles of the GPU: tens of milliseconds.
 def loader_of(shards, transform=TRANSFORMS["plain"], **options):
     options = {"num_workers": 2, **options}
     return Loader(open_dataset(shards), 8, image_transform=transform, fields=("image", "label"), **options)
-
-
-def tensors_in(batch):
-    found = []
-    map_tensors(found.append, batch)
-    return found
 
 
 @pytest.mark.parametrize("device", DEVICES)
