@@ -17,6 +17,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Where workers come from a fork server, each would otherwise spend seconds on importing torch.
+multiprocessing.set_forkserver_preload(["streamdata.loading.loader", "pytest"])
+
 
 @contextmanager
 def starting_processes_by(method):

@@ -53,6 +53,7 @@ def test_ranks_with_caches_of_their_own_split_the_shards_and_merge_one_result(ru
     assert (data / "streamdata.index").read_bytes() == stored
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("command", ["index", "check"])
 def test_without_a_group_rank_0_finds_the_results_in_the_cache_and_does_what_is_missing(
     run, data, scans, monkeypatch, command
@@ -78,6 +79,7 @@ def test_one_rank_of_a_job_that_runs_the_command_alone_does_not_hang(run, data, 
     assert "Not all 2 ranks came" in result.err and "30 samples in 5 shards" in result.out
 
 
+@pytest.mark.fork
 def test_a_killed_check_goes_on_where_it_was_and_a_finished_one_starts_afresh(run, data, scans, monkeypatch):
     def die_at_the_fourth(bound, required):
         if bound.shard.file.name == "00003.tar":

@@ -1,0 +1,25 @@
+"""Run under torchrun on 2 ranks: rank 1 first does not answer, and then leaves."""
+
+import os
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+from streamdata import DataError
+from streamdata.cluster.exchange import exchange
+
+dist.init_process_group("gloo")
+impatient = dist.new_group()
+if dist.get_rank() == 1:
+    dist.barrier()
+    os._exit(0)
+
+dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), impatient)
+with pytest.raises(DataError, match="Another rank did not answer"):
+    exchange("message", 2, impatient)
+print("silent")
+dist.barrier()
+with pytest.raises(DataError, match="Another rank did not answer"):
+    exchange("message", 2)
+print("gone")
