@@ -1,24 +1,41 @@
 """Letting `StatefulDataLoader` see a chain's state.
 
-Every `DataLoader` puts a datapipe in a wrapper of torch's, which has no `state_dict` and passes none on.
-So a wrapper that is given one of our chains becomes a subclass that does. Others are left as they are.
+Every `DataLoader` puts a datapipe in a private wrapper of torch's, which has no `state_dict` and passes none on.
+No public hook reaches past it, so a wrapper that is given one of our chains becomes a subclass that does pass
+the state on. Other wrappers are left as they are.
 """
 
 from collections.abc import Mapping
 from functools import wraps
 from typing import Any
 
-from torch.utils.data.datapipes.datapipe import _IterDataPipeSerializationWrapper as Wrapper
+import torch
+from torch.utils.data import IterDataPipe
+from torch.utils.data.datapipes import datapipe as torch_datapipe
 
 from streamdata.pipes.chain import Batcher, Pipe
 
 
-class StatefulWrapper(Wrapper):
+def _checked_wrapper() -> Any:
+    """Returns torch's wrapper class. Raises if it has changed, since a run would then resume from the wrong place."""
+    wrapper = getattr(torch_datapipe, "_IterDataPipeSerializationWrapper", None)
+    if wrapper is None or not {"_datapipe", "_datapipe_iter"} <= vars(wrapper(IterDataPipe())).keys():
+        raise ImportError(
+            f"torch {torch.__version__} has changed how a DataLoader wraps a datapipe, so streamdata.pipes could not "
+            "save its state.\nInstall torch 2.16 or earlier, upgrade streamdata, or use streamdata.Loader."
+        )
+    return wrapper
+
+
+Wrapper = _checked_wrapper()
+
+
+class StatefulWrapper(Wrapper):  # type: ignore[misc,valid-type]
     def state_dict(self) -> dict[str, Any]:
         return self._datapipe.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The loader calls this when the pass has already been asked for."""
+        """Starts the pass again from `state`, because the loader calls this when it has already asked for one."""
         self._datapipe.load_state_dict(state)
         self._datapipe_iter = iter(self._datapipe)
 
@@ -32,4 +49,4 @@ def show_state_through_wrapper() -> None:
         if isinstance(datapipe, Pipe | Batcher) and datapipe.is_resumable():
             wrapper.__class__ = StatefulWrapper
 
-    Wrapper.__init__ = wrap_and_show_state  # type: ignore[method-assign]
+    Wrapper.__init__ = wrap_and_show_state

@@ -1,5 +1,6 @@
 """`HfTrainer`."""
 
+import inspect
 import json
 import os
 from collections.abc import Mapping
@@ -24,6 +25,16 @@ except ImportError as error:
 STATE_FILE = "streamdata_loader.json"
 
 _PADDING = -100  # As in `Trainer`.
+
+# The private methods of `Trainer` that are overridden or called, with their parameters. A callback's `on_save` comes
+# after the checkpoint is complete, too late for the loader's state, and no public hook sets where a run resumes.
+_PRIVATE_METHODS = {
+    "_get_output_dir": "self, trial",
+    "_save_checkpoint": "self, model, trial",
+    "_init_training_state": (
+        "self, max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial"
+    ),
+}
 
 
 @dataclass
@@ -51,12 +62,14 @@ class HfTrainer(Trainer):
     Raises:
         DataError: On resuming from a checkpoint that has no loader's state, or that of other data.
         ValueError: On evaluating with a loader that drops its last samples, or with `batch_eval_metrics`.
+        RuntimeError: When training starts, if this version of transformers lacks a method that resuming needs.
     """
 
     _evaluation: _Evaluation | None = None
 
     def get_train_dataloader(self) -> Any:
         if isinstance(self.train_dataset, Loader):
+            _check_private_methods()
             return self.train_dataset
         return super().get_train_dataloader()
 
@@ -98,7 +111,7 @@ class HfTrainer(Trainer):
     def _init_training_state(
         self, max_steps: int, updates_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
-        """The epoch to begin with, and how many of its batches are done."""
+        """Returns the epoch to begin with, and how many of its batches are done."""
         theirs = super()._init_training_state(max_steps, updates_per_epoch, epochs, checkpoint, trial)
         loader = self.train_dataset
         if not isinstance(loader, Loader) or checkpoint is None or self.args.ignore_data_skip:
@@ -182,6 +195,17 @@ class HfTrainer(Trainer):
             losses = None if loss is None else loss.repeat(count)
             evaluation.rows += _split((losses, logits, labels, main_input), count)
         return None, None, None
+
+
+def _check_private_methods() -> None:
+    """Raises if one has changed. An override that is never called would leave checkpoints without the state."""
+    for name, parameters in _PRIVATE_METHODS.items():
+        method = getattr(Trainer, name, None)
+        if method is None or ", ".join(inspect.signature(method).parameters) != parameters:
+            raise RuntimeError(
+                f"This version of transformers has no Trainer.{name}({parameters}), which HfTrainer needs to save "
+                "and resume a Loader.\nInstall transformers 5.27, or upgrade streamdata."
+            )
 
 
 def _read_state(checkpoint: str) -> dict[str, Any]:

@@ -101,6 +101,16 @@ def test_what_cannot_be_exact_is_said(shards, tmp_path):
         trainer_for(shards, tmp_path, 8).train(resume_from_checkpoint=True)
 
 
+@pytest.mark.parametrize("name", ["_get_output_dir", "_save_checkpoint", "_init_training_state"])
+@pytest.mark.parametrize("changed", [None, lambda self: None], ids=["gone", "changed"])
+def test_a_private_method_that_has_changed_stops_the_run_at_its_start(shards, tmp_path, monkeypatch, name, changed):
+    trainer = trainer_for(shards, tmp_path, 8)
+    monkeypatch.setattr(transformers.Trainer, name, changed)
+    with pytest.raises(RuntimeError, match=f"no Trainer.{name}"):
+        trainer.train()
+    assert not trainer.model.seen
+
+
 def test_skip_first_batches_says_what_to_call(shards):
     from accelerate import skip_first_batches
 

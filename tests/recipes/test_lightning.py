@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,10 +8,13 @@ from torchvision import transforms as T
 
 import streamdata
 from streamdata import DataError, ImageTransform, Loader, ResolutionRamp, open_dataset
+from streamdata.fields.containers import tensors_in
 from tests.support.ranks import labels, loaders, torchrun
 from tests.support.shards import jpeg, write
 
 lightning = pytest.importorskip("lightning")
+
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 class Recorder(lightning.LightningModule):
@@ -36,8 +40,7 @@ class Recorder(lightning.LightningModule):
 
 
 def trainer(**options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return lightning.Trainer(**{"accelerator": "cpu", "enable_checkpointing": False, **quiet, **options})
+    return lightning.Trainer(**{"enable_checkpointing": False, **QUIET, **options})
 
 
 @pytest.mark.parametrize("saved_at", [4, 6, 8])
@@ -172,3 +175,84 @@ def test_a_rest_that_fills_no_step_is_warned_of(shards, tmp_path):
     with pytest.warns(streamdata.DataWarning, match="4 samples left.*does not validate"):
         model, (_, second) = resumed_with(shards, tmp_path, 2, 29, 10)
     assert model.labels("train") == second
+
+
+class Forwarding:
+    """A user's wrapper, which passes on all that Lightning asks of a loader."""
+
+    def __init__(self, loader):
+        self.loader = loader
+        self.sampler = loader.sampler
+        self.batch_sampler = loader.batch_sampler
+
+    def __iter__(self):
+        return iter(self.loader)
+
+    def __len__(self):
+        return len(self.loader)
+
+    def state_dict(self):
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state):
+        self.loader.load_state_dict(state)
+
+
+@pytest.mark.parametrize("package_name", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.parametrize("setup", ["fit", "module", "datamodule", "list", "dict", "combined", "wrapper"])
+def test_every_way_to_pass_a_loader_resumes_with_another_global_batch(shards, tmp_path, package_name, setup):
+    package = pytest.importorskip(package_name)
+
+    class Model(package.LightningModule):
+        configure_optimizers = Recorder.configure_optimizers
+
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+            self.seen = []
+
+        def training_step(self, batch, _):
+            self.seen += tensors_in(batch)[0].tolist()
+            return self.layer(torch.ones(1)).sum()
+
+    def fit(batch_size, callbacks, **resuming):
+        loader = Loader(open_dataset(shards), batch_size, fields=("label",), num_workers=0)
+        model = Model()
+        datamodule = package.LightningDataModule()
+        datamodule.train_dataloader = lambda: loader
+        if setup == "module":
+            model.train_dataloader = lambda: loader
+        passed = {
+            "fit": loader,
+            "module": None,
+            "datamodule": datamodule,
+            "list": [loader],
+            "dict": {"only": loader},
+            "combined": package.utilities.CombinedLoader([loader], "min_size"),
+            "wrapper": Forwarding(loader),
+        }
+        options = {"max_epochs": 1, "callbacks": callbacks, "enable_checkpointing": bool(callbacks)}
+        package.Trainer(**QUIET, **options).fit(model, passed[setup], **resuming)
+        return model.seen
+
+    whole = fit(2, [package.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=10, save_top_k=-1)])
+    assert fit(4, [], ckpt_path=tmp_path / "step=10.ckpt") == whole[20:60]
+
+
+def test_a_lightning_without_the_parts_that_resuming_sets_is_refused_at_the_start(shards):
+    changed = trainer(max_epochs=1)
+    changed.fit_loop.epoch_loop.batch_progress.current = SimpleNamespace(ready=0, processed=0, completed=0)
+    loader = Loader(open_dataset(shards), 10, fields=("label",), num_workers=0)
+    with pytest.raises(RuntimeError, match=r"no trainer\.fit_loop.*started"):
+        changed.fit(Recorder(), loader)
+
+
+def test_the_callback_can_be_pickled_and_does_not_import_the_engine():
+    code = """
+import pickle, sys, lightning
+callbacks = lightning.Trainer(logger=False).callbacks
+[ours] = [callback for callback in callbacks if "Streamdata" in type(callback).__name__]
+pickle.loads(pickle.dumps(ours)).on_train_start(None, None)
+print("streamdata.loading" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
