@@ -76,7 +76,7 @@ def simulated(shards: str, sizes: np.ndarray, samples: int) -> Iterator[Blend]:
     headers = np.zeros((SHARD_SIZE, 3), np.uint16)
     headers[:, :2] = sizes[np.random.default_rng(0).integers(len(sizes), size=SHARD_SIZE)]
     bound = blend_of(open_dataset(shards)).sources[0].bound[0]
-    with mock.patch.object(bound.shard, "count", SHARD_SIZE):
+    with mock.patch.object(bound.shard.index, "count", SHARD_SIZE):
         with mock.patch.object(image_sizes, "read_shard", return_value=headers):
             image_sizes.ImageSizes(Blend([Source([bound])]), "image", exif_orientation=False).of(np.zeros(1, np.int64))
         # Places that differ make each shard one of its own to the planner, which then maps the table for each.

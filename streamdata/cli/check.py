@@ -100,8 +100,7 @@ def _check_together(ranks: Ranks, shards: Sequence[Shard], entry: Entry, journal
 
 def _check_once(entry: Entry, required: set[str], shard: Shard) -> _Result:
     try:
-        if not shard.is_tar:
-            shard.scan()  # It may say where its images are.
+        shard.index.read_schema()  # It may say where its images are.
         path = journal.entry_path(shard.file, entry.places, entry.rule, sorted(required), shard.count)
         findings, fields = journal.once(path, partial(_check, BoundShard.of(shard, entry.places), required))
     except ShardError as error:
@@ -115,7 +114,7 @@ def _check(bound: BoundShard, required: set[str]) -> tuple[dict[str, Any], list[
     shown = shard.file.shown
     findings = Findings(shards=1)
     with shard.file.open():  # Holds it in the cache.
-        inspection = shard.inspect()
+        inspection = shard.index.inspect()
         findings.not_samples = [f"{shown}/{name}" for name in inspection.left_out]
         findings.unterminated_shards = [] if inspection.is_terminated else [shown]
         findings.samples = shard.count

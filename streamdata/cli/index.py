@@ -73,15 +73,14 @@ def _index_folder(
     faults = []
     for name in found.names:
         try:
-            shard = found.shard(name, rule, Cache())
+            shards.append(found.shard(name, rule, Cache()))
         except ShardError as error:
             faults.append(str(error))
-            continue
-        if shard.is_tar:
-            shards.append(shard)
 
     rows = {}
     for shard, result in ranks.map(partial(_index, with_sizes=with_sizes), shards).items():
+        if result is None:
+            continue
         if isinstance(result, str):
             faults.append(result)
             continue
@@ -90,7 +89,7 @@ def _index_folder(
         totals.samples += rows[shard].counts.under(rule)
         totals.scanned += is_new
     totals.damaged += faults
-    if faults or not shards or not targets:  # An index without a damaged shard would hide it from some readers.
+    if faults or not rows or not targets:  # An index without a damaged shard would hide it from some readers.
         return
     if ranks.has_group:
         _bring_tables_to_first_rank(ranks, shards, rows)
@@ -101,10 +100,12 @@ def _index_folder(
 
 
 def _bring_tables_to_first_rank(ranks: Ranks, shards: list[Shard], rows: dict[Shard, Row]) -> None:
-    """Those that are not in its cache, one at a time, since together they may be gigabytes."""
+    """Sends rank 0 the tables that its cache lacks, one at a time, since together they may be gigabytes."""
     lacking = []
     if ranks.rank == 0:
         for number, shard in enumerate(shards):
+            if shard not in rows:
+                continue
             table = current_table(shard.file)
             if table is None or Row.of(table) != rows[shard]:  # One of the two may have image sizes.
                 lacking.append(number)
@@ -117,11 +118,13 @@ def _bring_tables_to_first_rank(ranks: Ranks, shards: list[Shard], rows: dict[Sh
             send(bytes(_scanned_table(shard).data), to_rank=0)
 
 
-def _index(shard: Shard, with_sizes: bool) -> tuple[Row, bool] | str:
-    """The shard's row and whether it had to be scanned, or what is wrong with it."""
+def _index(shard: Shard, with_sizes: bool) -> tuple[Row, bool] | str | None:
+    """Returns the shard's row and whether it had to be scanned; or what is wrong with it; or None if it needs none."""
     try:
         is_new = current_table(shard.file) is None
-        table = _scanned_table(shard)
+        table = shard.index.table_to_store()
+        if table is None:
+            return None
         if with_sizes and table.section(SECTION) is None:
             headers = read_shard(BoundShard.of(shard, Places()))
             table = keep_table(shard.file, table.with_section(SECTION, headers.tobytes()))
@@ -131,8 +134,7 @@ def _index(shard: Shard, with_sizes: bool) -> tuple[Row, bool] | str:
 
 
 def _scanned_table(shard: Shard) -> Table:
-    shard.scan()
-    table = current_table(shard.file)
+    table = shard.index.table_to_store()
     assert table
     return table
 

@@ -38,7 +38,7 @@ def run(args: Namespace) -> Report:
             sizes.append(record.decoded_value(0, "image").size)
     typical = [int(side) for side in np.median(sizes, axis=0)] if sizes else None
     aspects = _aspect_facts(blend)
-    stored = sum(shard.size or 0 for shard in shards)
+    stored = sum(shard.index.size or 0 for shard in shards)
 
     extensions = {"kernel": kernel.is_built(), "tar walker": tar.IS_NATIVE, "batched reads": spans.IS_NATIVE}
     states = [f"{name} {'active' if is_active else 'not built'}" for name, is_active in extensions.items()]

@@ -257,7 +257,7 @@ def _warn_of_lost_shards(blend: Blend) -> None:
     for source in blend.sources:
         warn_of_unsearched(source, source.unsearched)
         for shard in source.skipped.values():
-            if not shard.is_counted:
+            if not shard.index.is_counted:
                 warn(
                     f"Nothing says how many samples {shard.file.shown} held, so the indices after it have "
                     f"moved. To keep them, give its count: skip_shards={{{shard.file.shown!r}: count}}."

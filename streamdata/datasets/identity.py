@@ -37,7 +37,7 @@ def identify_source(source: Source) -> SourceIdentity:
         "selected": len(source),
         "subset": None if selection is None else _fingerprint(selection.chunks()),
         "skipped": {str(number): shard.count for number, shard in source.skipped.items()},
-        "grouping": min(shard.grouping for shard in source.shards),
+        "grouping": min(shard.index.grouping for shard in source.shards),
     }
     if selection is not None and selection.is_increasing():  # As a keep-list or a filter selects.
         selected_in_each = source.selected_in_each()

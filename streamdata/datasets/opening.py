@@ -20,8 +20,10 @@ from streamdata.discovery.registry import Entry, Mix
 from streamdata.discovery.side_files import CLASS_NAMES, TEMPLATES, SideFiles
 from streamdata.discovery.skip_list import SkipList, Skips
 from streamdata.errors import ConfigError, warn
+from streamdata.shards import version_1
 from streamdata.shards.bound import BoundShard
 from streamdata.shards.counting import count_samples, map_in_threads
+from streamdata.shards.recovery import as_in_version_1
 from streamdata.shards.shard import Shard
 from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.folder import LocalFolder
@@ -146,8 +148,8 @@ class _Opener:
             places = entry.places.over(run.places)
             alike = Entry(image=places.image if run.needs_image else False, text=places.text, label=places.label)
             [source] = blend_of(self._open_location(Location(folder, run.names), alike, is_only)).sources
-            if run.grouping == 1:
-                return [replace(bound, shard=bound.shard.with_grouping(1)) for bound in source.bound]
+            if run.grouping == version_1.VERSION:
+                return [replace(bound, shard=as_in_version_1(bound.shard)) for bound in source.bound]
             return source.bound
 
         subset = SubsetFile(file)

@@ -15,6 +15,8 @@ from streamdata.datasets.identity import SourceIdentity, identify_source, source
 from streamdata.datasets.index_maps import Listed
 from streamdata.datasets.source import Source
 from streamdata.order.hashing import Ints
+from streamdata.shards import version_1
+from streamdata.shards.recovery import as_in_version_1, with_saved_count
 from streamdata.shards.shard import Shard
 
 
@@ -23,7 +25,7 @@ def restore(source: Source, saved: SourceIdentity) -> Source:
     if saved["shards"] != len(source.shards):
         return source
     variants = [source]
-    if saved.get("grouping", 1) == 1:
+    if saved.get("grouping", version_1.VERSION) == version_1.VERSION:
         variants = [*_under_first_grouping(source), source]
     for variant in variants:
         restored = _with_saved_counts(variant, saved)
@@ -37,16 +39,14 @@ def remedy_for(sources: list[Source], restored: list[Source]) -> str:
     counts = {}
     for before, after in zip(sources, restored):
         for number, shard in before.skipped.items():
-            if not shard.is_counted and after.shards[number].count:
+            if not shard.index.is_counted and after.shards[number].count:
                 counts[shard.file.shown] = after.shards[number].count
     if counts:
         return f"give the counts that the state implies: skip_shards={counts}"
     if any(source.skipped and source.selection is not None for source in restored):
         return "if its keys came from a skipped shard, use a stored index or a STREAMDATA_CACHE that has them"
-    if any(shard.with_grouping(1).count != shard.count for source in sources for shard in source.shards):
-        return (
-            "if the state is from streamdata 0.1, which made other samples of these members, set STREAMDATA_GROUPING=1"
-        )
+    if any(as_in_version_1(shard).count != shard.count for source in sources for shard in source.shards):
+        return version_1.REMEDY
     return "name any shard that is damaged or gone in skip_shards"
 
 
@@ -56,7 +56,7 @@ def _with_shards(source: Source, shards: list[Shard]) -> Source:
 
 def _under_first_grouping(source: Source) -> Iterator[Source]:
     """Yields what the source may have been in version 1: selected by the same indices, or by the same keys."""
-    regrouped = _with_shards(source, [shard.with_grouping(1) for shard in source.shards])
+    regrouped = _with_shards(source, [as_in_version_1(shard) for shard in source.shards])
     if regrouped.selected_in_each().sum() == len(regrouped):  # No index lies beyond the last shard.
         yield regrouped
     if source.selection is not None and not np.array_equal(regrouped.counts, source.counts):
@@ -87,13 +87,13 @@ def _with_saved_counts(source: Source, saved: SourceIdentity) -> Source:
         else:
             newly_skipped.append(number)
     if newly_skipped:
-        doubtful = min(newly_skipped, key=lambda number: skipped[number].is_counted)
+        doubtful = min(newly_skipped, key=lambda number: skipped[number].index.is_counted)
         unexplained = saved["samples"] - counts.sum()
         counts[doubtful] = max(0, counts[doubtful] + unexplained)
 
     shards = list(source.shards)
     for number, shard in skipped.items():
-        shards[number] = shard.with_count(int(counts[number]))
+        shards[number] = with_saved_count(shard, int(counts[number]))
     recounted = _with_shards(source, shards)
     if not source.unsearched:
         return recounted

@@ -133,9 +133,9 @@ class Source:
         if self._bytes_per_sample is None:
             filled = self._filled_shards()
             stride = max(1, -(-len(filled) // _SHARDS_TO_WEIGH))
-            weighed = [self.shards[number] for number in filled[::stride] if self.shards[number].size]
-            samples = sum(shard.count for shard in weighed)
-            self._bytes_per_sample = sum(shard.size or 0 for shard in weighed) / max(1, samples)
+            weighed = [self.shards[number].index for number in filled[::stride] if self.shards[number].index.size]
+            samples = sum(index.count for index in weighed)
+            self._bytes_per_sample = sum(index.size or 0 for index in weighed) / max(1, samples)
         return self._bytes_per_sample
 
     def require(self, sources: Sequence[str], lacking: BoundShard) -> None:

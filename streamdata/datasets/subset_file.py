@@ -28,6 +28,7 @@ from streamdata.errors import ConfigError, DataError
 from streamdata.formats.sources import Places
 from streamdata.order.hashing import Ints
 from streamdata.shards.bound import BoundShard, Joined
+from streamdata.shards.recovery import with_saved_count
 from streamdata.shards.shard import Shard
 from streamdata.shards.table import PREFIX
 from streamdata.storage.derived import derive, derived_path
@@ -87,13 +88,12 @@ class _Sections:
 
 def _describe_source(source: Source, path: Path, sections: _Sections) -> dict[str, Any]:
     for number, shard in source.skipped.items():
-        if number in source.unsearched or not shard.is_counted:
+        if number in source.unsearched or not shard.index.is_counted:
             raise DataError(
                 f"Nothing says which samples of {shard.file.shown} belong to the subset, so it cannot be saved.",
                 "Restore the shard, or name the others by a pattern.",
             )
-    for shard in _some_local(source.shards):
-        shard.learn_fingerprint()
+    _learn_some_fingerprints(source.shards)
 
     runs = []
     for (folder, places, needs_image, grouping), alike in groupby(source.bound, _how_it_was_opened):
@@ -105,7 +105,7 @@ def _describe_source(source: Source, path: Path, sections: _Sections) -> dict[st
             "places": places,
             "needs_image": needs_image,
             "grouping": grouping,
-            "shards": [(shard.file.name, shard.count, shard.fingerprint) for shard in shards],
+            "shards": [(shard.file.name, shard.count, shard.index.fingerprint) for shard in shards],
         }
         runs.append(run)
     selection = None
@@ -116,7 +116,8 @@ def _describe_source(source: Source, path: Path, sections: _Sections) -> dict[st
 
 
 def _how_it_was_opened(bound: BoundShard) -> tuple[str, Places, bool, int]:
-    return bound.shard.file.folder.identify(), bound.places, bound.shard.rule.needs_image, bound.shard.grouping
+    index = bound.shard.index
+    return index.file.folder.identify(), bound.places, index.rule.needs_image, index.grouping
 
 
 def _describe_joins(source: Source, sections: _Sections) -> Iterator[dict[str, Any]]:
@@ -192,16 +193,15 @@ class SubsetFile:
         return Source(bound, selection)
 
     def _verified(self, found: list[BoundShard], saved: list[list[Any]]) -> list[BoundShard]:
-        """Every shard by its count; and by its stems and sizes if an index has them, or it is one of a few."""
-        for shard in _some_local([one.shard for one, (_, _, fingerprint) in zip(found, saved) if fingerprint]):
-            shard.learn_fingerprint()
+        """Checks every shard's count, and the fingerprint of each that has one at hand or is among a few scanned."""
+        _learn_some_fingerprints([one.shard for one, (_, _, fingerprint) in zip(found, saved) if fingerprint])
         verified = []
         for one, (_, count, fingerprint) in zip(found, saved, strict=True):
-            shard = one.shard.with_count(count)
+            shard = with_saved_count(one.shard, count)
             difference = None
             if shard.count != count:
                 difference = f"has {shard.count:,} samples, and had {count:,}"
-            elif fingerprint and shard.fingerprint and shard.fingerprint != fingerprint:
+            elif fingerprint and shard.index.fingerprint and shard.index.fingerprint != fingerprint:
                 difference = "has other samples, or has them in another order"
             if difference:
                 raise DataError(
@@ -256,9 +256,13 @@ class SubsetFile:
         return ConfigError(f"{self._file.shown} is damaged or cut off.", "Copy it again, or make the subset anew.")
 
 
-def _some_local(shards: list[Shard]) -> list[Shard]:
+def _learn_some_fingerprints(shards: list[Shard]) -> None:
+    """Scans a few of the local shards, unless their fingerprints are at hand."""
     local = [shard for shard in shards if not shard.file.folder.is_remote and not shard.is_skipped]
-    return local[:: max(1, -(-len(local) // _SHARDS_TO_SCAN))]
+    stride = max(1, -(-len(local) // _SHARDS_TO_SCAN))
+    for shard in local[::stride]:
+        if not shard.index.is_count_certain:
+            shard.index.scan()
 
 
 def _checksum(content: bytes) -> str:

@@ -25,8 +25,9 @@ from streamdata.shards.beside import ABSENT, ParquetBeside
 from streamdata.shards.ffcv import looks_like_ffcv
 from streamdata.shards.ffcv_shard import FfcvShard
 from streamdata.shards.shard import Shard
-from streamdata.shards.skipped_shard import SkippedShard
+from streamdata.shards.skipped_shard import RememberedIndex, SkippedShard
 from streamdata.shards.table import SampleRule
+from streamdata.shards.tar_index import TarIndex
 from streamdata.shards.tar_shard import TarShard
 from streamdata.storage.cache import Cache
 from streamdata.storage.folder import Folder, Listing
@@ -58,9 +59,9 @@ class ShardListing:
             with file.open() as local:
                 if FFCV_NAME.fullmatch(name) or looks_like_ffcv(os.pread(local.fileno(), 2, 0)):
                     return FfcvShard(file)
-        return TarShard(
-            file, rule, self.side_files.stored.get(name), self.side_files.claims.get(name), self._beside(name, cache)
-        )
+        stored = self.side_files.stored.get(name)
+        claim = self.side_files.claims.get(name)
+        return TarShard(TarIndex(file, rule, stored, claim), self._beside(name, cache))
 
     def skipped_shard(self, name: str, rule: SampleRule, cache: Cache, count: int | None) -> Shard:
         """Without a `count` from the user, it has the one that an index or a side file remembers."""
@@ -70,7 +71,7 @@ class ShardListing:
             count = self._remembered_count(file, rule)
         if count is None and self.listing is not None and name not in self.listing:
             warn(f"skip_shards names {file.shown}, of which there is no trace. It is taken for a lost shard.")
-        return SkippedShard(file, count or 0, stored, rule, self._beside(name, cache), is_counted=count is not None)
+        return SkippedShard(RememberedIndex(file, count, rule, stored), self._beside(name, cache))
 
     def places(self, name: str, asked: Places) -> Places:
         label = self.side_files.labels.get(name)

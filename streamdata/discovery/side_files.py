@@ -12,7 +12,7 @@ from streamdata.errors import ConfigError, warn
 from streamdata.formats.text import decode_text, filled_lines
 from streamdata.shards.counting import map_over
 from streamdata.shards.stored_index import FILE_NAME, StoredIndex
-from streamdata.shards.tar_shard import Claim
+from streamdata.shards.tar_index import Claim
 from streamdata.storage.folder import Folder, Listing
 from streamdata.storage.patterns import MOST_NAMES
 from streamdata.storage.retry import AccessDenied

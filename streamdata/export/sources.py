@@ -78,7 +78,7 @@ def feed_of_shards(remote: PathLike | Iterable[PathLike], catalog: Catalog, cach
 
     def counted(placed: tuple[Shard, Places]) -> BoundShard:
         shard, places = placed
-        shard.scan()
+        shard.index.scan()
         return BoundShard.of(shard, places)
 
     ready = map_in_order(ThreadPoolExecutor(_SHARDS_AHEAD), counted, shards, _SHARDS_AHEAD)

@@ -49,7 +49,7 @@ class SampleReader:
             for start in range(0, len(samples), _READ_AT_ONCE):
                 rows = blend.rows(samples[start : start + _READ_AT_ONCE])
                 for (bound, _), record in zip(rows, read_records(rows, EVERY_MEMBER, by_range=False)):
-                    if not bound.shard.is_tar:
+                    if bound.shard.typed_members:  # An item holds files, and these are values.
                         raise DataError(f"{bound.shard.file.shown} is not a tar shard.", "Read it with Loader.")
                     request.cursor.done += 1
                     self._bad_samples.record(1, [(record.key, record.error)] if record.error else [])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamdata.errors import DataError, StorageError
 from streamdata.formats.sources import NAMED_SOURCES, Places
+from streamdata.shards import version_1
 from streamdata.shards.shard import Shard
 from streamdata.storage.derived import derive, derived_path, mapped
 
@@ -64,13 +65,13 @@ class BoundShard:
         return name if name in self.joined_names else None
 
     def value(self, column: str, row: int) -> Any:
-        """None if it is empty, or if the shard has no such column."""
+        """Returns a row's value in a column, or None if it is empty or the shard has no such column."""
         if self.shard.typed_members and column not in (*self.shard.typed_members, *OWN_COLUMNS, *self.joined_names):
             return None
         return _column(self, column)[row].as_py()
 
     def read_columns(self, names: Sequence[str]) -> "pa.Table | None":
-        """Those of them that it has. None for a skipped shard of which they cannot be known."""
+        """Returns those of the named columns that the shard has, or None if they were lost with a skipped shard."""
         import pyarrow as pa
 
         from streamdata.formats import arrow
@@ -79,7 +80,7 @@ class BoundShard:
         joined_names = self.joined_names
         stored = [name for name in names if name != "shard" and name not in joined_names]
         table = self.shard.read_columns(stored) if stored else arrow.no_columns(count)
-        if table is None or not self.shard.is_counted:
+        if table is None or not self.shard.index.is_counted:
             return None
         columns = dict(zip(table.column_names, table.columns))
         if "shard" in names:
@@ -99,7 +100,7 @@ class BoundShard:
             raise DataError(
                 f"{self.shard.file.shown} had {len(batch):,} samples when a table was joined to it, and the loaded "
                 f"state gives it {self.shard.count:,}.",
-                "If the state is from streamdata 0.1, set STREAMDATA_GROUPING=1.",
+                f"Open the data that the state was saved from; and {version_1.REMEDY}.",
             )
         return batch
 

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from streamdata.errors import warn
 from streamdata.shards.oddities import Oddities
-from streamdata.shards.shard import UNCOUNTED, Effort, Shard
+from streamdata.shards.shard import Shard
+from streamdata.shards.shard_index import UNCOUNTED, Effort
 from streamdata.storage import cancellation
 from streamdata.storage.folder import Folder
 from streamdata.storage.sizes import show_size
@@ -24,13 +25,13 @@ def count_samples(folder: Folder, shards: Sequence[Shard]) -> None:
     def uncounted() -> list[Shard]:
         return [shard for shard in shards if shard.count == UNCOUNTED]
 
-    in_doubt = [shard for shard in shards if not shard.is_count_certain]
-    map_over(folder, lambda shard: shard.find_count(Effort.LOOK_UP, oddities), in_doubt)
+    in_doubt = [shard for shard in shards if not shard.index.is_count_certain]
+    map_over(folder, lambda shard: shard.index.find_count(Effort.LOOK_UP, oddities), in_doubt)
     if folder.is_remote:
         _announce_scan(folder, uncounted())
     # Ranks that start together each take the shards that no other has begun, then wait for the rest.
-    map_over(folder, lambda shard: shard.find_count(Effort.SCAN_UNLESS_BEGUN, oddities), uncounted())
-    map_over(folder, lambda shard: shard.find_count(Effort.SCAN, oddities), uncounted())
+    map_over(folder, lambda shard: shard.index.find_count(Effort.SCAN_UNLESS_BEGUN, oddities), uncounted())
+    map_over(folder, lambda shard: shard.index.find_count(Effort.SCAN, oddities), uncounted())
     for message in oddities.messages(folder.show()).values():
         warn(message)
 
@@ -56,7 +57,7 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 def _announce_scan(folder: Folder, shards: Sequence[Shard]) -> None:
     if shards:
-        size = shards[len(shards) // 2].size
+        size = shards[len(shards) // 2].index.size
         volume = f", about {show_size(size * len(shards))}," if size else ""
         warn(
             f"Nothing in {folder.show()} says how many samples {len(shards):,} shard(s) hold, so each node "

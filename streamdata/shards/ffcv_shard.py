@@ -10,6 +10,8 @@ from streamdata.formats.sources import Places
 from streamdata.order.cycles import Layout
 from streamdata.shards.ffcv import FfcvFile, Kind
 from streamdata.shards.shard import Entry, Shard
+from streamdata.shards.shard_index import UNCOUNTED, ShardIndex
+from streamdata.shards.table import SampleRule
 from streamdata.storage.files import map_file
 from streamdata.storage.spans import Span
 from streamdata.storage.stored_file import StoredFile
@@ -17,11 +19,18 @@ from streamdata.storage.stored_file import StoredFile
 
 class FfcvShard(Shard):
     def __init__(self, file: StoredFile) -> None:
-        self.file = file
+        self.index = ShardIndex(file, UNCOUNTED, SampleRule())
         self._parsed: FfcvFile | None = None
-        self.count = self.contents().samples
-        self.typed_members = tuple(self.contents().fields)
-        self.usual_places = Places(
+        self.index.count = self.contents().samples
+        self._field_names = tuple(self.contents().fields)
+
+    @property
+    def typed_members(self) -> tuple[str, ...]:
+        return self._field_names
+
+    @property
+    def usual_places(self) -> Places:
+        return Places(
             image=self._named_or_first("image", Kind.IMAGE),
             text="text",
             label=self._named_or_first("label", Kind.INT),

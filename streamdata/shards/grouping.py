@@ -8,9 +8,6 @@ dot of the file name, and the rest is the member's extension. Names with more do
     0.jpg  0.txt  0.mask.png  0.mask.json   one: JSON alone does not make a sample of another's part
     0.left.png  0.right.png  1.left.png     two: the same words come after each stem
     cat.1.jpg  cat.2.jpg                    two: images alone, whose names merely have dots
-
-Saved states count samples, so version 1 of these rules stays. It lacked the third and the last of them,
-and it looked into hidden folders.
 """
 
 import posixpath
@@ -24,41 +21,33 @@ VERSION = 2
 
 Group = tuple[str, dict[str, Member]]  # A stem, and its members by extension.
 
-_COMPANIONS = frozenset({*CAPTION_EXTENSIONS, ".cls", ".json"})
+COMPANIONS = frozenset({*CAPTION_EXTENSIONS, ".cls", ".json"})
 _MOST_PARTS = 8  # No real extension has more, and a name of a million dots stays cheap.
 
 
-def group(members: Sequence[Member], version: int = VERSION) -> list[Group]:
-    """The k-th occurrence of a name belongs to the k-th group of its stem."""
-    if _has_only_plain_names(members):
-        return _group_by_stems(members, set())
-    if version == 1:
-        return _group_by_stems(members, _captioned_stems(members, version))
+def group(members: Sequence[Member]) -> list[Group]:
+    """Groups the members of a tar. The k-th occurrence of a name belongs to the k-th group of its stem."""
+    if has_only_plain_names(members):
+        return group_by_stems(members, set())
     members = _outside_hidden_folders(members)
-    stems = _captioned_stems(members, version)
-    groups = _group_by_stems(members, stems)
-    if lone_images := _stems_of_lone_images(groups):
-        return _group_by_stems(members, stems | lone_images)
+    stems = _captioned_stems(members)
+    groups = group_by_stems(members, stems)
+    lone_images = _stems_of_lone_images(groups)
+    if lone_images:
+        return group_by_stems(members, stems | lone_images)
     return groups
 
 
-def group_as_version_1(members: Sequence[Member], groups: list[Group]) -> list[Group] | None:
-    """The groups under the first rules, if they are others than `groups`."""
-    if _has_only_plain_names(members):
-        return None
-    earlier = group(members, version=1)
-    return None if earlier == groups else earlier
-
-
-def _has_only_plain_names(members: Sequence[Member]) -> bool:
-    """True of nearly every shard: one dot in each name, and not at the start of a part."""
+def has_only_plain_names(members: Sequence[Member]) -> bool:
+    """Tells whether each name has at most one dot and no hidden part, as is true of nearly every shard."""
     names = "/".join([name for name, _, _ in members])
     if "/." in names or names.startswith("."):
         return False
     return all(name.count(".") < 2 for name, _, _ in members)
 
 
-def _group_by_stems(members: Sequence[Member], dotted_stems: set[str]) -> list[Group]:
+def group_by_stems(members: Sequence[Member], dotted_stems: set[str]) -> list[Group]:
+    """Groups members by their names up to the first dot, or up to a later one if that gives one of `dotted_stems`."""
     groups: list[Group] = []
     by_stem: dict[str, dict[str, Member]] = {}
     repeats: dict[tuple[str, int], dict[str, Member]] = {}
@@ -112,33 +101,33 @@ def _outside_hidden_folders(members: Sequence[Member]) -> Sequence[Member]:
     return [member for member in members if posixpath.dirname(member[0]) not in hidden]
 
 
-def _captioned_stems(members: Sequence[Member], version: int) -> set[str]:
-    """The stems, dots and all, that an image shares with a caption, a label or JSON."""
+def _captioned_stems(members: Sequence[Member]) -> set[str]:
+    """Returns the stems, dots and all, that an image shares with a caption, a label or JSON."""
     extensions: dict[str, set[str]] = defaultdict(set)
     for name, _, _ in members:
-        is_inflated = version > 1 and name.lower().endswith(".gz")
+        is_inflated = name.lower().endswith(".gz")
         stem, dot, extension = (name[:-3] if is_inflated else name).rpartition(".")
         extension = dot + extension.lower()
-        if extension in _COMPANIONS or (extension in IMAGE_EXTENSIONS and not is_inflated):
+        if extension in COMPANIONS or (extension in IMAGE_EXTENSIONS and not is_inflated):
             extensions[stem].add(extension)
 
     stems = set()
     for stem, own in extensions.items():
-        if not (own & IMAGE_EXTENSIONS and own & _COMPANIONS):
+        if not (own & IMAGE_EXTENSIONS and own & COMPANIONS):
             continue
-        if version == 1 or not _is_part_of_another(stem, extensions):
+        if not _is_part_of_another(stem, extensions):
             stems.add(stem)
     return stems
 
 
 def _is_part_of_another(stem: str, extensions: dict[str, set[str]]) -> bool:
-    """`0.mask` beside `0`. If the two have just the same kinds of member, they are two of a kind."""
+    """Tells whether a stem is like `0.mask` beside `0`. Stems with the same kinds of member are separate samples."""
     own = extensions[stem]
     shorter, _, word = stem.rpartition(".")
     theirs = extensions.get(shorter, set())
     if "/" in word or not theirs & IMAGE_EXTENSIONS:
         return False
-    return own & _COMPANIONS == {".json"} and own != theirs
+    return own & COMPANIONS == {".json"} and own != theirs
 
 
 def _stems_of_lone_images(groups: list[Group]) -> set[str]:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from streamdata.errors import ShardError
-from streamdata.shards import tar
+from streamdata.shards import tar, version_1
 from streamdata.shards.table import VERSION, Table, encode_table
 from streamdata.storage.files import (
     again_if_stale,
@@ -54,7 +54,7 @@ def _holds(path: Path, data: bytes) -> bool:
 def last_table(file: StoredFile) -> Table | None:
     """The table of the shard as it was when last scanned, whatever has become of it since."""
     name = file.folder.identify(file.name)
-    return load_table(table_path(name)) or load_table(table_path(name, version=1))
+    return load_table(table_path(name)) or load_table(table_path(name, version=version_1.VERSION))
 
 
 def current_table(file: StoredFile) -> Table | None:

@@ -13,7 +13,8 @@ from streamdata.formats.sources import Places
 from streamdata.shards import parquet
 from streamdata.shards.oddities import Oddities
 from streamdata.shards.parquet import NO_VALUE, ROW, Footer, UnpackedBlobs
-from streamdata.shards.shard import UNCOUNTED, Effort, Entry, Inspection, Shard
+from streamdata.shards.shard import Entry, Shard
+from streamdata.shards.shard_index import UNCOUNTED, Effort, Inspection, ShardIndex
 from streamdata.shards.table import SampleRule
 from streamdata.storage.spans import Span
 from streamdata.storage.stored_file import StoredFile
@@ -38,115 +39,55 @@ class _Rows:
                 break
 
 
-class ParquetShard(Shard):
+class ParquetIndex(ShardIndex):
+    """A Parquet file's footer and row table. If its images are compressed, `file` is a copy with them unpacked."""
+
     def __init__(self, file: StoredFile, rule: SampleRule) -> None:
-        self.file = file
-        self.count = UNCOUNTED
-        self._original = file
-        self.rule = rule
+        super().__init__(file, UNCOUNTED, rule)
+        self.original = file
         self._footer: Footer | None = None
         self._image: str | None = None  # The column without which a row is no sample.
-        self._loaded: _Rows | None = None
+        self._rows: _Rows | None = None
 
     @property
-    def is_count_certain(self) -> bool:
-        return self.count != UNCOUNTED
+    def footer(self) -> Footer:
+        assert self._footer, "The shard has not been counted."
+        return self._footer
 
-    @property
-    def class_names(self) -> list[str] | None:
-        assert self._footer
-        return self._footer.class_names.get(self.usual_places.label or "")
+    def read_schema(self) -> None:
+        self.scan()
 
     def find_count(self, effort: Effort, oddities: Oddities) -> None:
-        """The footer is enough, if it says how many rows lack their image."""
-        footer = self._footer = Footer.read(self._original)
+        """Counts from the footer alone, if that says how many rows lack their image."""
+        footer = self._footer = Footer.read(self.original)
         if not footer.is_plain:
-            self.file = UnpackedBlobs(self._original, footer.blobs)
-        self.typed_members = footer.columns
-        self.usual_places = Places(
-            image=next(iter(footer.images), None),
-            text=_first_among(_USUAL_TEXTS, footer.columns),
-            label=_first_among((*_USUAL_LABELS, *footer.class_names), footer.columns),
-        )
+            self.file = UnpackedBlobs(self.original, footer.blobs)
         self.count = footer.rows
         if not self.rule.needs_image:
             return
         self._image = self._image_column(footer)
         nulls = footer.nulls[self._image]
-        self.count = len(self._rows().samples) if nulls is None else footer.rows - nulls
+        self.count = len(self.rows().samples) if nulls is None else footer.rows - nulls
         if "status" not in footer.columns:  # With it, they are img2dataset's failed downloads, which it has reported.
             oddities.add_rows_without_image(self.file.shown, footer.rows - self.count)
 
-    def entry(self, row: int) -> Entry:
-        rows = self._rows()
-        address = int(rows.samples[row])
-        return Entry(f"{self.file.shown}/{rows.stems[address].as_py()}", self.typed_members, address)
-
-    def locate(self, entry: Entry, members: Sequence[int]) -> list[Span]:
-        """A small value is in the row table, and has no span."""
-        rows = self._rows()
-        spans: list[Span] = []
-        for member in members:
-            name = entry.members[member]
-            if name in rows.offsets and rows.sizes[name][entry.address]:
-                spans.append((self.file, int(rows.offsets[name][entry.address]), int(rows.sizes[name][entry.address])))
-        return spans
-
-    def unpack(self, entry: Entry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
-        assert self._footer
-        rows = self._rows()
-        unused = iter(blobs)
-        values = []
-        for member in members:
-            name = entry.members[member]
-            if name not in rows.offsets:
-                values.append(rows.columns[name][entry.address].as_py())
-            elif rows.offsets[name][entry.address] == NO_VALUE:
-                values.append(None)
-            else:
-                blob = next(unused) if rows.sizes[name][entry.address] else memoryview(b"")
-                values.append(EncodedImage(blob) if name in self._footer.images else bytes(blob))
-        return values
-
-    def stems(self) -> Iterator[str]:
-        rows = self._rows()
-        return map(str, rows.stems.take(rows.samples).to_pylist())
-
-    @property
-    def has_stored_columns(self) -> bool:
-        return True
-
-    def column_names(self) -> list[str]:
-        assert self._footer
-        return [name for name in self._footer.columns if name not in self._footer.blobs]
-
-    def read_columns(self, names: Sequence[str]) -> pa.Table:
-        rows = self._rows()
-        columns = {name: rows.columns[name] for name in names if name in self.column_names()}
-        if "stem" in names:
-            columns["stem"] = rows.stems.cast(pa.string())
-        return pa.table(columns).take(rows.samples) if columns else arrow.no_columns(self.count)
-
-    def confirm_unchanged(self) -> None:
-        self._original.confirm_unchanged()
-
     def inspect(self) -> Inspection:
         self.scan()
-        self._rows()
+        self.rows()
         return Inspection()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loaded": None}
-
-    def _rows(self) -> _Rows:
-        if self._loaded is None:
-            assert self._footer
-            self._original.confirm_unchanged()
-            self._loaded = _Rows(parquet.row_table(self._original, self._footer), self._footer, self._image)
+    def rows(self) -> _Rows:
+        """Returns the row table, which is loaded on first use."""
+        if self._rows is None:
+            self.original.confirm_unchanged()
+            self._rows = _Rows(parquet.row_table(self.original, self.footer), self.footer, self._image)
             if not self.file.uses_cache:
                 with self.file.open():  # Learns its path, so that the first reads are fast too.
                     pass
-        return self._loaded
+        return self._rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_rows": None}
 
     def _image_column(self, footer: Footer) -> str:
         for name in footer.blobs:
@@ -158,6 +99,81 @@ class ParquetShard(Shard):
             f"{self.file.shown} has no column of images. Its columns are {', '.join(footer.columns)}.",
             "If it describes a tar, open that. Otherwise name the column with image=, or pass image=False.",
         )
+
+
+class ParquetShard(Shard):
+    index: ParquetIndex
+
+    def __init__(self, file: StoredFile, rule: SampleRule) -> None:
+        self.index = ParquetIndex(file, rule)
+
+    @property
+    def typed_members(self) -> tuple[str, ...]:
+        return self.index.footer.columns
+
+    @property
+    def usual_places(self) -> Places:
+        footer = self.index.footer
+        return Places(
+            image=next(iter(footer.images), None),
+            text=_first_among(_USUAL_TEXTS, footer.columns),
+            label=_first_among((*_USUAL_LABELS, *footer.class_names), footer.columns),
+        )
+
+    @property
+    def class_names(self) -> list[str] | None:
+        return self.index.footer.class_names.get(self.usual_places.label or "")
+
+    def entry(self, row: int) -> Entry:
+        rows = self.index.rows()
+        address = int(rows.samples[row])
+        return Entry(f"{self.file.shown}/{rows.stems[address].as_py()}", self.typed_members, address)
+
+    def locate(self, entry: Entry, members: Sequence[int]) -> list[Span]:
+        """A small value is in the row table, and has no span."""
+        rows = self.index.rows()
+        spans: list[Span] = []
+        for member in members:
+            name = entry.members[member]
+            if name in rows.offsets and rows.sizes[name][entry.address]:
+                spans.append((self.file, int(rows.offsets[name][entry.address]), int(rows.sizes[name][entry.address])))
+        return spans
+
+    def unpack(self, entry: Entry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
+        rows = self.index.rows()
+        unused = iter(blobs)
+        values = []
+        for member in members:
+            name = entry.members[member]
+            if name not in rows.offsets:
+                values.append(rows.columns[name][entry.address].as_py())
+            elif rows.offsets[name][entry.address] == NO_VALUE:
+                values.append(None)
+            else:
+                blob = next(unused) if rows.sizes[name][entry.address] else memoryview(b"")
+                values.append(EncodedImage(blob) if name in self.index.footer.images else bytes(blob))
+        return values
+
+    def stems(self) -> Iterator[str]:
+        rows = self.index.rows()
+        return map(str, rows.stems.take(rows.samples).to_pylist())
+
+    @property
+    def has_stored_columns(self) -> bool:
+        return True
+
+    def column_names(self) -> list[str]:
+        return [name for name in self.index.footer.columns if name not in self.index.footer.blobs]
+
+    def read_columns(self, names: Sequence[str]) -> pa.Table:
+        rows = self.index.rows()
+        columns = {name: rows.columns[name] for name in names if name in self.column_names()}
+        if "stem" in names:
+            columns["stem"] = rows.stems.cast(pa.string())
+        return pa.table(columns).take(rows.samples) if columns else arrow.no_columns(self.count)
+
+    def confirm_unchanged(self) -> None:
+        self.index.original.confirm_unchanged()
 
 
 def _first_among(names: Sequence[str], columns: Sequence[str]) -> str | None:

@@ -2,30 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from streamdata.formats.sources import Places
 from streamdata.order.cycles import Layout
-from streamdata.shards.oddities import Oddities
-from streamdata.shards.table import SampleRule
-from streamdata.storage.files import digest
+from streamdata.shards.shard_index import ShardIndex
 from streamdata.storage.spans import Span
 from streamdata.storage.stored_file import StoredFile
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-UNCOUNTED = -1
-
-
-class Effort(Enum):
-    """How far to go for a shard's count."""
-
-    LOOK_UP = auto()  # In the user's cache.
-    SCAN_UNLESS_BEGUN = auto()  # By another process.
-    SCAN = auto()
 
 
 class Entry(NamedTuple):
@@ -36,55 +22,27 @@ class Entry(NamedTuple):
     address: int  # Where the shard finds the row again.
 
 
-@dataclass
-class Inspection:
-    """What is odd about a shard, though it can be read."""
-
-    left_out: list[str] = field(default_factory=list)  # The first member of each group that is no sample.
-    is_terminated: bool = True
-
-
 class Shard(ABC):
     """One file: its rows, their members' bytes, and its columns. It knows nothing of decoding, order or ranks.
 
     Reading takes three steps, so that the bytes of many rows of many shards can be fetched in one go:
     `entry` says what members a row has, `locate` where some of them lie, and `unpack` takes those bytes.
     Each may raise `SampleError` for its row, and `ShardError` for the file.
+
+    Counting the rows is the job of the shard's `index`, and `recovery.py` gives a shard the rows that it once had.
     """
 
-    file: StoredFile
-    count: int  # Of its rows; `UNCOUNTED` until `find_count` has settled it.
-
-    is_tar = False  # Whether it has a table in the index, and members that are files.
-    is_skipped = False
-    is_counted = True  # False for a skipped shard whose count is only a stand-in for the unknown.
-    grouping = 2  # The version of the rules by which members make rows: see `grouping.py`.
-    rule = SampleRule()  # Which of its rows are samples.
-    usual_places = Places()  # Where the file itself says that images and labels are.
-    typed_members: tuple[str, ...] = ()  # The bare names that every row has.
-
-    @abstractmethod
-    def entry(self, row: int) -> Entry: ...
-
-    @abstractmethod
-    def locate(self, entry: Entry, members: Sequence[int]) -> list[Span]: ...
-
-    @abstractmethod
-    def unpack(self, entry: Entry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
-        """For each member: its bytes if it has an extension, else its value."""
-
-    @abstractmethod
-    def stems(self) -> Iterable[str]:
-        """The end of each row's key."""
+    index: ShardIndex
+    is_skipped = False  # Whether the user has given up on it, whatever kind of file it was.
 
     @property
-    def size(self) -> int | None:
-        """In bytes as stored, if that can be known."""
-        return self.file.stamp.size
+    def file(self) -> StoredFile:
+        return self.index.file
 
     @property
-    def is_count_certain(self) -> bool:
-        return True
+    def count(self) -> int:
+        """How many rows the shard has."""
+        return self.index.count
 
     @property
     def has_offsets(self) -> bool:
@@ -92,55 +50,69 @@ class Shard(ABC):
         return False
 
     @property
-    def fingerprint(self) -> str:
-        """Tells its samples from others, wherever the file is copied to. Empty if that is not at hand."""
-        return digest(self.size, self.count)
+    def typed_members(self) -> tuple[str, ...]:
+        """The bare names of the members that every row has, and that come as values instead of bytes."""
+        return ()
 
     @property
-    def columns_version(self) -> object:
-        """Changes whenever its columns may have."""
-        return self.file.stamp, self.rule
+    def usual_places(self) -> Places:
+        """Where the file itself says that its images, captions and labels are."""
+        return Places()
 
     @property
     def class_names(self) -> list[str] | None:
+        """The names of the labels, if the file itself has them."""
         return None
+
+    @abstractmethod
+    def entry(self, row: int) -> Entry:
+        """Returns a row's key and the names of its members."""
+
+    @abstractmethod
+    def locate(self, entry: Entry, members: Sequence[int]) -> list[Span]:
+        """Returns the spans that `unpack` needs for the members with these numbers."""
+
+    @abstractmethod
+    def unpack(self, entry: Entry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
+        """Returns each member's bytes if it has an extension, and otherwise its value."""
+
+    def locate_contents(self, entry: Entry, members: Sequence[int]) -> list[Span]:
+        """Returns the spans of just the members' own bytes, of which a part can be read without `unpack`.
+
+        The list is empty if the container does not keep its members as files.
+        """
+        return []
+
+    def confirm_unchanged(self) -> None:  # noqa: B027
+        """Raises if the file was replaced. It is called after each read, for files whose bytes cannot show that."""
 
     def key(self, row: int) -> str:
         return self.entry(row).key
 
+    @abstractmethod
+    def stems(self) -> Iterable[str]:
+        """Returns the last part of each row's key."""
+
     def layout(self) -> Layout | None:
-        """The blocks within it that are cheap to read together. None if it is one block."""
+        """Returns the blocks of rows that are cheap to read together, or None if the file is one block."""
         return None
-
-    def stored_section(self, name: str) -> memoryview | None:
-        """A section of its table in the index that is stored beside the data."""
-        return None
-
-    def confirm_unchanged(self) -> None:  # noqa: B027
-        """Called after each read, for a file whose bytes cannot show that it was replaced."""
-
-    def find_count(self, effort: Effort, oddities: Oddities) -> None:  # noqa: B027
-        """Takes the count from the file itself, whatever a stored index or a side file says."""
-
-    def scan(self) -> None:
-        """`find_count`, whatever it takes, and without a word of what is odd."""
-        self.find_count(Effort.SCAN, Oddities())
-
-    def learn_fingerprint(self) -> None:
-        if not self.is_count_certain:
-            self.scan()
 
     @property
     def has_stored_columns(self) -> bool:
-        """Whether its columns lie apart from its samples, so that reading them costs little."""
+        """Whether the shard's columns lie apart from its samples, so that reading them costs little."""
         return False
 
+    @property
+    def columns_version(self) -> object:
+        """A value that changes whenever the shard's columns may have."""
+        return self.file.stamp, self.index.rule
+
     def column_names(self) -> list[str]:
-        """Its own, apart from `stem`."""
+        """Returns the names of the shard's own columns, apart from `stem`."""
         return []
 
     def read_columns(self, names: Sequence[str]) -> "pa.Table | None":
-        """Those of them that it has, with a row for each of its own. None if they can no longer be known."""
+        """Returns those of the named columns that the shard has, or None if they were lost with the shard."""
         import pyarrow as pa
 
         from streamdata.formats import arrow
@@ -149,14 +121,9 @@ class Shard(ABC):
             return pa.table({"stem": pa.array(list(self.stems()), pa.string())})
         return arrow.no_columns(self.count)
 
-    def inspect(self) -> Inspection:
-        """Checks the whole file against its count."""
-        return Inspection()
+    @property
+    def grouping(self) -> int:
+        return self.index.grouping
 
-    def with_grouping(self, version: int) -> "Shard":
-        """The shard with the rows that it had under that version of the rules."""
-        return self
-
-    def with_count(self, count: int) -> "Shard":
-        """The shard with the count that a saved state implies. Only one that cannot be read takes that on trust."""
-        return self
+    def stored_section(self, name: str) -> memoryview | None:
+        return self.index.stored_section(name)

@@ -1,13 +1,13 @@
 """A shard that the user has given up on. It keeps its positions, and is never opened."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from streamdata.errors import SampleError
 from streamdata.shards import index
-from streamdata.shards.beside import ABSENT, ParquetBeside
+from streamdata.shards.beside import ParquetBeside
 from streamdata.shards.shard import Entry, Shard
+from streamdata.shards.shard_index import ShardIndex
 from streamdata.shards.stored_index import StoredIndex
 from streamdata.shards.table import SampleRule, Table
 from streamdata.storage.stored_file import StoredFile
@@ -18,33 +18,53 @@ class SkippedError(SampleError):
         super().__init__(problem)
 
 
-@dataclass(eq=False)
-class SkippedShard(Shard):
-    file: StoredFile
-    count: int
-    stored: StoredIndex | None
-    rule: SampleRule
-    beside: ParquetBeside = ABSENT
-    is_counted: bool = True  # If not, the count is 0 until a loaded state tells it.
+class RememberedIndex(ShardIndex):
+    """What a stored or cached index still knows of a shard from when it was whole."""
 
-    is_skipped = True
+    def __init__(self, file: StoredFile, count: int | None, rule: SampleRule, stored: StoredIndex | None) -> None:
+        super().__init__(file, count or 0, rule)
+        self.is_counted = count is not None
+        self._stored = stored
 
     @property
     def size(self) -> None:
         return None
 
     @property
+    def fingerprint(self) -> str:
+        return ""
+
+    def table(self) -> Table | None:
+        """Returns the shard's last table, or None if there is none that agrees with its count."""
+        table = self._stored.table(self.file.name) if self._stored else index.last_table(self.file)
+        if table is None or table.under(self.rule).samples != self.count:
+            return None
+        return table.under(self.rule)
+
+    def under(self, rule: SampleRule) -> "RememberedIndex":
+        count = self.count if self.is_counted else None
+        return RememberedIndex(self.file, count, rule, self._stored)
+
+    def with_count(self, count: int) -> "RememberedIndex":
+        return RememberedIndex(self.file, count, self.rule, self._stored)
+
+
+class SkippedShard(Shard):
+    index: RememberedIndex
+    is_skipped = True
+
+    def __init__(self, index: RememberedIndex, beside: ParquetBeside) -> None:
+        self.index = index
+        self._beside = beside
+
+    @property
     def has_offsets(self) -> bool:
         return True
 
     @property
-    def fingerprint(self) -> str:
-        return ""
-
-    @property
     def columns_version(self) -> object:
-        table = self._table()
-        return "skipped", table and table.counts, self.beside.stamp, self.rule, self.is_counted
+        table = self.index.table()
+        return "skipped", table and table.counts, self._beside.stamp, self.index.rule, self.index.is_counted
 
     def entry(self, row: int) -> Entry:
         return Entry(f"{self.file.shown}/#{row}", (), row)
@@ -56,8 +76,8 @@ class SkippedShard(Shard):
         raise SkippedError
 
     def stems(self) -> Iterator[str]:
-        """From when the shard was whole, so that a keep-list selects what it did then. None if that is lost."""
-        table = self._table()
+        """Yields the stems from when the shard was whole, if they are known, so that a keep-list selects the same."""
+        table = self.index.table()
         if table is None:
             return
         for row in range(self.count):
@@ -67,19 +87,7 @@ class SkippedShard(Shard):
         """Its stems may be in an index, and its other columns in the Parquet file beside it."""
         from streamdata.shards import tar_columns
 
-        table = self._table()
-        if table is None or (self.beside.file is None and set(names) != {"stem"}):
+        table = self.index.table()
+        if table is None or (self._beside.file is None and set(names) != {"stem"}):
             return None
-        return tar_columns.read_columns(table, self.beside.file, names, self)
-
-    def with_grouping(self, version: int) -> "SkippedShard":
-        return replace(self, rule=replace(self.rule, grouping=version))
-
-    def with_count(self, count: int) -> "SkippedShard":
-        return replace(self, count=count, is_counted=True)
-
-    def _table(self) -> Table | None:
-        table = self.stored.table(self.file.name) if self.stored else index.last_table(self.file)
-        if table is None or table.under(self.rule).samples != self.count:
-            return None
-        return table.under(self.rule)
+        return tar_columns.read_columns(table, self._beside.file, names, self)

@@ -3,7 +3,6 @@
     prefix | directory (JSON) | tables
 
 Times are not recorded, since they do not survive copying. A shard is checked by its size.
-In version 1, a row of the directory had one count in place of `Counts`.
 """
 
 import errno
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from streamdata.errors import ConfigError, ShardError, StorageError
+from streamdata.shards import version_1
 from streamdata.shards.index import load_table, save_table, table_path
 from streamdata.shards.table import PREFIX, Counts, SampleRule, Table
 from streamdata.storage.files import digest, write_output
@@ -42,14 +42,13 @@ class Row(NamedTuple):
 
     @classmethod
     def parse(cls, cells: list[Any], version: int) -> "Row":
-        if version == 1:
-            samples, size, is_plain, table_bytes = cells
-            return cls(Counts(samples, samples, 0, {}), size, is_plain, table_bytes, 1)
+        if version == version_1.VERSION:
+            cells = version_1.upgrade_directory_row(cells)
         return cls(Counts(*cells[0]), *cells[1:])
 
     def can_serve(self, rule: SampleRule) -> bool:
-        """A table of version 1 has only the groups with a usual image."""
-        return self.table_version > 1 or rule.is_usual
+        """Tells whether the table has all groups that `rule` takes. An old table has only those with a usual image."""
+        return self.table_version != version_1.VERSION or rule.is_usual
 
 
 def write_index(path: Path, rows: Mapping[str, Row], tables: Iterable[Table]) -> None:

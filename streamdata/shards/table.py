@@ -4,12 +4,11 @@
 
 Groups with the same extensions share a *shape*, so the extensions are stored once. Every group is kept,
 and a `SampleRule` says which are samples. A *section* is any further named bytes; a reader passes over
-those that it does not know. Version 1 had only the groups with an image, and no sections.
+those that it does not know.
 """
 
 import hashlib
 import json
-import os
 import struct
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamdata.formats.extensions import image_among
-from streamdata.shards import grouping
+from streamdata.shards import grouping, version_1
 from streamdata.shards.grouping import Group
 from streamdata.shards.tar import Archive
 from streamdata.storage.folder import Stamp
@@ -31,7 +30,6 @@ _MAGIC = b"sd-table"
 _GROUP = struct.Struct("<III")  # Start of the stem, first member, shape.
 _GROUP_AND_NEXT = struct.Struct("<IIII")
 _MEMBER = struct.Struct("<QI")  # Offset and size.
-_FIRST_GROUPING = "grouping 1"  # A section: the whole table under the first rules, where they give other groups.
 
 
 @dataclass(frozen=True)
@@ -45,23 +43,22 @@ class SampleRule:
 
     @classmethod
     def for_image(cls, image: str | bool | None) -> "SampleRule":
-        """From `image=` as `open_dataset` takes it, and from STREAMDATA_GROUPING."""
-        version = 1 if os.environ.get("STREAMDATA_GROUPING") == "1" else grouping.VERSION
+        """Returns the rule for `image=`, as `open_dataset` takes it."""
         if not isinstance(image, str):
-            return cls(needs_image=image is not False, grouping=version)
+            return cls(needs_image=image is not False)
         extension = "." + image.lower().lstrip(".")
         is_usual = image_among((extension,)) is not None
-        return cls(image_member=None if is_usual else extension, grouping=version, named_image=extension)
+        return cls(image_member=None if is_usual else extension, named_image=extension)
 
     @property
     def is_usual(self) -> bool:
         """Whether it takes the groups with a usual image, and no others."""
-        return self.needs_image and (self.image_member is None or self.grouping == 1)
+        return self.needs_image and self.image_member is None
 
     def accepts(self, extensions: tuple[str, ...]) -> bool:
         if not self.needs_image or image_among(extensions) is not None:
             return True
-        return not self.is_usual and self.image_member in [extension.lower() for extension in extensions]
+        return self.image_member in [extension.lower() for extension in extensions]
 
 
 class Counts(NamedTuple):
@@ -76,7 +73,7 @@ class Counts(NamedTuple):
     def under(self, rule: SampleRule) -> int:
         if not rule.needs_image:
             return self.with_image + self.without_image
-        if rule.grouping == 1:
+        if rule.grouping == version_1.VERSION:
             return self.with_image_in_grouping_1
         if rule.image_member is None:
             return self.with_image
@@ -98,28 +95,28 @@ class Table:
     def under(self, rule: SampleRule) -> "Table":
         if rule == SampleRule():
             return self
-        first_grouping = self.section(_FIRST_GROUPING)
-        if rule.grouping == 1 and rule.needs_image and first_grouping is not None:
+        first_grouping = self.section(version_1.SECTION)
+        if rule.grouping == version_1.VERSION and rule.needs_image and first_grouping is not None:
             return Table(first_grouping, rule)
         return Table(self.data, rule)
 
     def sample(self, row: int) -> tuple[str, tuple[str, ...], int]:
-        """A sample's stem, its members' extensions, and the number of its first member."""
+        """Returns a sample's stem, its members' extensions, and the number of its first member."""
         if self._sample_groups is not None:
             row = self._sample_groups[row]
         return self._group(row)
 
     def member(self, number: int) -> tuple[int, int]:
-        """Its offset and size."""
+        """Returns a member's offset and size."""
         return _MEMBER.unpack_from(self.data, self._members_at + number * _MEMBER.size)
 
     def raw_stems(self) -> tuple[np.ndarray, memoryview, memoryview | None]:
-        """Where each group's stem starts, and last where they end; the stems; and the samples' groups, unless all."""
+        """Returns the stems' offsets, their bytes, and the numbers of the groups that are samples (None if all are)."""
         rows = np.frombuffer(self.data, "<u4", 3 * (self._groups + 1), self._groups_at).reshape(-1, 3)
         return rows[:, 0].astype(np.int32), self.data[self._stems_at : self._sections_at], self._sample_groups
 
     def left_out(self) -> Iterator[str]:
-        """The name of the first member of each group that is no sample."""
+        """Yields the name of the first member of each group that is no sample."""
         if self._sample_groups is not None:
             for number in np.setdiff1d(np.arange(self._groups), self._sample_groups).tolist():
                 stem, extensions, _ = self._group(number)
@@ -129,7 +126,7 @@ class Table:
         return self._sections.get(name)
 
     def with_section(self, name: str, content: bytes) -> bytes:
-        """The bytes of this table, with a section added or replaced."""
+        """Returns the bytes of this table, with a section added or replaced."""
         body = self.data[self._groups_at : self._sections_at]
         return _joined(self._summary, body, {**self._sections, name: content}, self.version)
 
@@ -144,17 +141,15 @@ class Table:
             raise ValueError("not a table of a known version")
         self._groups_at = PREFIX.size + length
         summary = self._summary = json.loads(bytes(self.data[PREFIX.size : self._groups_at]))
+        if self.version == version_1.VERSION:
+            summary = version_1.upgrade_summary(summary)
         self.stamp = Stamp(*summary["stamp"])
         self.is_terminated: bool = summary["terminated"]
         self.is_plain: bool = summary["plain"]  # Not compressed: the offsets hold for the stored file.
         self.has_plain_names: bool = summary.get("plain_names", False)
         self.shapes: list[tuple[str, ...]] = [tuple(shape) for shape in summary["shapes"]]
-        if self.version == 1:
-            self._groups = summary["samples"]
-            self.counts = Counts(self._groups, self._groups, summary["strays"], {})
-        else:
-            self._groups = summary["groups"]
-            self.counts = Counts(*summary["counts"])
+        self._groups: int = summary["groups"]
+        self.counts = Counts(*summary["counts"])
 
         self._members_at = self._groups_at + (self._groups + 1) * _GROUP.size
         self._stems_at = self._members_at + summary["members"] * _MEMBER.size
@@ -167,7 +162,7 @@ class Table:
             raise ValueError("cut off")
 
     def _groups_under(self, rule: SampleRule) -> memoryview | None:
-        """The numbers of the groups that are samples, or None if all are."""
+        """Returns the numbers of the groups that are samples, or None if all are."""
         is_accepted = [rule.accepts(shape) for shape in self.shapes]
         if all(is_accepted):
             return None
@@ -177,7 +172,7 @@ class Table:
 
 def encode_table(archive: Archive, stamp: Stamp) -> bytes:
     groups = grouping.group(archive.members)
-    earlier = grouping.group_as_version_1(archive.members, groups)
+    earlier = version_1.groups_if_different(archive.members, groups)
     if earlier is None:
         return _encode(groups, archive, stamp, None)
     first_grouping = Table(memoryview(_encode(earlier, archive, stamp, None)))
@@ -205,7 +200,7 @@ def _encode(groups: list[Group], archive: Archive, stamp: Stamp, first_grouping:
     sections = {}
     if first_grouping is not None:
         counts = counts._replace(with_image_in_grouping_1=first_grouping.samples)
-        sections[_FIRST_GROUPING] = first_grouping.data
+        sections[version_1.SECTION] = first_grouping.data
     summary = {
         "stamp": stamp,
         "groups": len(groups),

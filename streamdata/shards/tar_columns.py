@@ -79,7 +79,7 @@ def _columns_beside(file: StoredFile, stems: pa.Array, names: Sequence[str]) -> 
 def json_columns(shard: Shard) -> pa.Table:
     """All of them, since they cost a read of every sample. So they are cached."""
     path = derived_path(
-        "json", shard.file.folder.identify(shard.file.name), shard.file.stamp, shard.rule, shard.grouping
+        "json", shard.file.folder.identify(shard.file.name), shard.file.stamp, shard.index.rule, shard.index.grouping
     )
     table = arrow.open_file(derive(path, lambda file: arrow.write_table(file, _read_json(shard)))).read_all()
     return table if table.num_columns else arrow.no_columns(shard.count)

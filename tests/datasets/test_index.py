@@ -11,7 +11,7 @@ import pytest
 
 from streamdata import DataError, Loader, open_dataset
 from streamdata.cli.main import main
-from streamdata.shards import tar, tar_shard
+from streamdata.shards import tar, tar_index
 from streamdata.shards.stored_index import Row, write_index
 from tests.support.ranks import labels, loaders
 from tests.support.shards import samples, write, write_shards, write_tar
@@ -68,7 +68,7 @@ assert len(open_dataset({str(write_shards(tmp_path, [2] * 18))!r})) == 36
 
 
 def test_with_a_stored_index_20000_shards_are_neither_opened_nor_statted(tmp_path, monkeypatch):
-    table = open_dataset(write_shards(tmp_path / "one", [2]))._blend.sources[0].shards[0].table()
+    table = open_dataset(write_shards(tmp_path / "one", [2]))._blend.sources[0].shards[0].index.table()
     (folder := tmp_path / "many").mkdir()
     for number in range(20_000):
         os.link(tmp_path / "one/00000.tar", folder / f"{number:05d}.tar")
@@ -135,8 +135,8 @@ def test_a_stored_index_of_version_1_still_opens(tmp_path, scans):
 
 
 def test_only_so_many_tables_stay_mapped(shards, monkeypatch):
-    monkeypatch.setattr(tar_shard, "_MOST_TABLES", 2)
-    monkeypatch.setattr(tar_shard, "_with_tables", type(tar_shard._with_tables)())
+    monkeypatch.setattr(tar_index, "_MOST_TABLES", 2)
+    monkeypatch.setattr(tar_index, "_with_tables", type(tar_index._with_tables)())
     data = open_dataset(shards)
     assert sorted(labels(loaders(data, 31, 1, num_workers=2))) == list(range(62))
-    assert sum(shard._table is not None for shard in data._blend.sources[0].shards) <= 2
+    assert sum(shard.index._table is not None for shard in data._blend.sources[0].shards) <= 2

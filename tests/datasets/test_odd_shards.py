@@ -6,8 +6,11 @@ import os
 
 import pytest
 
-from streamdata import DataError, DataWarning, Loader, open_dataset
+from streamdata import DataError, DataWarning, Loader, mix, open_dataset
 from streamdata.cli.main import main
+from streamdata.datasets.dataset import blend_of
+from streamdata.shards.recovery import as_in_version_1
+from streamdata.shards.table import PREFIX
 from tests.datasets.test_dataset import contents
 from tests.support.shards import jpeg, sample, samples, tar_bytes, write, write_shards, write_tar
 
@@ -53,6 +56,25 @@ def with_masks(folder):
     return folder
 
 
+def store_index_of_version_1(folder):
+    """Writes the `streamdata.index` that streamdata 0.1 made of the shards, whose groups must all have an image."""
+    directory = {}
+    tables = b""
+    for shard in blend_of(open_dataset(folder)).shards:
+        table = as_in_version_1(shard).index.table()
+        _, _, length = PREFIX.unpack_from(table.data)
+        today = json.loads(bytes(table.data[PREFIX.size : PREFIX.size + length]))
+        kept = {name: today[name] for name in ("stamp", "members", "stem_bytes", "shapes", "terminated", "plain")}
+        summary = json.dumps({**kept, "samples": table.samples, "strays": 0}).encode()
+        data = PREFIX.pack(b"sd-table", 1, len(summary)) + summary + table.data[PREFIX.size + length :]
+        directory[shard.file.name] = [table.samples, table.stamp.size, True, len(data)]
+        tables += data
+    text = json.dumps(directory).encode()
+    path = folder / "streamdata.index"
+    path.write_bytes(PREFIX.pack(b"sd-index", 1, len(text)) + text + tables)
+    return path
+
+
 def rest_of(loader):
     return [key.rpartition("/")[2] for keys in loader for key in keys]
 
@@ -67,30 +89,49 @@ def rest_of(loader):
     ],
     ids=["whole", "indices", "keys"],
 )
-def test_a_state_from_the_first_grouping_resumes_to_the_same_samples(tmp_path, monkeypatch, derive, is_indexed):
+def test_a_state_from_the_first_grouping_resumes_to_the_same_samples(tmp_path, derive, is_indexed):
     def loader():
         return Loader(derive(open_dataset(folder)), 2, fields="key", num_workers=0)
 
     folder = with_masks(tmp_path)
-    with monkeypatch.context() as patch:
-        patch.setenv("STREAMDATA_GROUPING", "1")
-        expected, first = rest_of(loader()), loader()
-        assert len(open_dataset(folder)) == 14
+    old_index = store_index_of_version_1(folder)
+    expected = rest_of(loader())
+    first = loader()
+    assert len(open_dataset(folder)) == 14
+    next(first.stream())
+    state = first.state_dict()
+    old_index.unlink()
     assert not is_indexed or main(["index", "--store", str(folder)]) == 0
-    for _ in range(2):  # The states that follow it go on likewise.
-        next(first.stream())
-        second = loader()
-        second.load_state_dict(first.state_dict())
-        first = second
-    assert (rest_of(second), len(open_dataset(folder))) == (expected[4:], 12)
+    second = loader()
+    second.load_state_dict(state)
+    assert next(second.stream())[0].endswith(expected[2])
+    third = loader()  # The states that follow it go on likewise.
+    third.load_state_dict(second.state_dict())
+    assert (rest_of(third), len(open_dataset(folder))) == (expected[4:], 12)
 
 
-def test_a_state_that_cannot_be_matched_to_the_first_grouping_says_how(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("STREAMDATA_GROUPING", "1")
-        state = Loader(open_dataset(with_masks(tmp_path))[:-1]).state_dict()
-    with pytest.raises(DataError, match="STREAMDATA_GROUPING=1"):
-        Loader(open_dataset(tmp_path)[:-1]).load_state_dict(state)
+@pytest.mark.parametrize(
+    "derive",
+    [lambda data: data[:-1], lambda data: mix([data], length=2 * len(data))],
+    ids=["slice", "mix"],
+)
+def test_a_state_that_depends_on_the_length_under_the_first_grouping_resumes_with_the_old_index(tmp_path, derive):
+    def loader():
+        return Loader(derive(open_dataset(tmp_path)), 2, fields="key", num_workers=0)
+
+    old_index = store_index_of_version_1(with_masks(tmp_path))
+    expected = rest_of(loader())
+    first = loader()
+    next(first.stream())
+    state = first.state_dict()
+    old_index.unlink()
+    with pytest.raises(DataError, match=r"run `streamdata index --store` on the shards with that release"):
+        loader().load_state_dict(state)
+
+    store_index_of_version_1(tmp_path)
+    resumed = loader()
+    resumed.load_state_dict(state)
+    assert rest_of(resumed) == expected[2:]
 
 
 def test_a_shard_that_is_replaced_by_one_with_other_names_is_an_error(tmp_path):

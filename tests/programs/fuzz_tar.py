@@ -11,8 +11,7 @@ from unittest import mock
 
 from streamdata import DataError
 from streamdata.formats.extensions import image_among
-from streamdata.shards import tar
-from streamdata.shards.grouping import group
+from streamdata.shards import grouping, tar, version_1
 from streamdata.shards.table import SampleRule, Table, encode_table
 from streamdata.storage.folder import Stamp
 from tests.support.shards import link, tar_bytes
@@ -95,9 +94,9 @@ def run(seed, rounds):
                 continue
             assert all(size >= 0 and offset + size <= len(data) for _, offset, size in members)
             table = Table(memoryview(encode_table(outcome(), Stamp(0, ""))))
-            for version in (1, 2):
-                own = table.under(SampleRule(grouping=version))
-                stems = [stem for stem, fields in group(members, version) if image_among(tuple(fields)) is not None]
+            for rules in (version_1, grouping):
+                own = table.under(SampleRule(grouping=rules.VERSION))
+                stems = [stem for stem, fields in rules.group(members) if image_among(tuple(fields)) is not None]
                 assert [own.sample(row)[0] for row in range(own.samples)] == stems
             outcomes["read"] += 1
     return outcomes

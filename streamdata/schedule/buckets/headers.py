@@ -13,7 +13,6 @@ from streamdata.formats.sources import Source, look_up
 from streamdata.imaging.headers import read_headers
 from streamdata.order.hashing import Ints
 from streamdata.shards.bound import BoundShard
-from streamdata.shards.tar import BLOCK
 from streamdata.storage.spans import read_spans
 
 Headers = NDArray[np.uint16]
@@ -27,13 +26,13 @@ _WHOLE_IMAGES_AT_ONCE = 16
 
 
 def read_shard(bound: BoundShard, source: Source = "image") -> Headers:
-    """From the start of each image where that is enough, and else from all of it."""
+    """Returns each sample's header, read from the start of its image where that is enough, and else from all of it."""
     count = bound.shard.count
     headers = np.zeros((count, 3), np.int64)
-    if bound.shard.is_tar:
-        for first in range(0, count, _ROWS_AT_ONCE):
-            rows = range(first, min(first + _ROWS_AT_ONCE, count))
-            headers[first : rows.stop] = read_headers(_starts_of_members(bound, rows, source))
+    for first in range(0, count, _ROWS_AT_ONCE):
+        starts = _starts_of_members(bound, range(first, min(first + _ROWS_AT_ONCE, count)), source)
+        if starts:
+            headers[list(starts)] = read_headers(list(starts.values()))
     return completed(headers, bound, source)
 
 
@@ -46,16 +45,16 @@ def completed(headers: Ints, bound: BoundShard, source: Source) -> Headers:
     return np.minimum(headers, np.iinfo(np.uint16).max).astype(HEADER.base)
 
 
-def _starts_of_members(bound: BoundShard, rows: range, source: Source) -> list[StoredImage]:
+def _starts_of_members(bound: BoundShard, rows: range, source: Source) -> dict[int, StoredImage]:
+    """Returns the first bytes of the images, by row, for the rows whose image can be read in part."""
     spans = {}
     for row in rows:
         entry = bound.shard.entry(row)
         members = look_up((source,), entry.members, bound.places).members
         with suppress(SampleError):
-            for file, offset, size in bound.shard.locate(entry, members):  # Each begins with the tar's own header.
-                spans[row] = (file, offset + BLOCK, min(size - BLOCK, _USUAL_HEADER_BYTES))
-    starts = dict(zip(spans, read_spans(list(spans.values()), by_range=set())))
-    return [starts.get(row, b"") for row in rows]
+            for file, offset, size in bound.shard.locate_contents(entry, members):
+                spans[row] = (file, offset, min(size, _USUAL_HEADER_BYTES))
+    return dict(zip(spans, read_spans(list(spans.values()), by_range=set())))
 
 
 def whole_images(bound: BoundShard, rows: list[int], source: Source, *, by_range: bool = False) -> list[StoredImage]:

@@ -1,0 +1,92 @@
+"""What is known of a shard's rows before any is read: how many there are, and where that knowledge comes from."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from streamdata.shards import grouping
+from streamdata.shards.oddities import Oddities
+from streamdata.shards.table import SampleRule, Table
+from streamdata.storage.files import digest
+from streamdata.storage.stored_file import StoredFile
+
+UNCOUNTED = -1
+
+
+class Effort(Enum):
+    """How far to go for a shard's count."""
+
+    LOOK_UP = auto()  # In the user's cache.
+    SCAN_UNLESS_BEGUN = auto()  # By another process.
+    SCAN = auto()
+
+
+@dataclass
+class Inspection:
+    """What is odd about a shard, though it can be read."""
+
+    left_out: list[str] = field(default_factory=list)  # The first member of each group that is no sample.
+    is_terminated: bool = True
+
+
+class ShardIndex:
+    """The index of a file that states its own count. Other containers find theirs in a subclass.
+
+    Attributes:
+        count: How many samples the shard has. It is `UNCOUNTED` until `find_count` has settled it.
+        rule: Which of the file's rows are samples.
+        grouping: The version of the rules by which the file's members make rows.
+        is_counted: False for a lost shard whose count nothing remembers, and which stands at 0 instead.
+    """
+
+    grouping = grouping.VERSION
+    is_counted = True
+
+    def __init__(self, file: StoredFile, count: int, rule: SampleRule) -> None:
+        self.file = file
+        self.count = count
+        self.rule = rule
+
+    @property
+    def size(self) -> int | None:
+        """The file's size in bytes as it is stored, if that can be known."""
+        return self.file.stamp.size
+
+    @property
+    def is_count_certain(self) -> bool:
+        """Whether the count comes from the file itself, and not just from a side file."""
+        return self.count != UNCOUNTED
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash that tells these samples from others, wherever the file is copied to. It is empty if not at hand."""
+        return digest(self.size, self.count)
+
+    def read_schema(self) -> None:
+        """Reads what the file says of its own fields, if it has such a part. It never scans the file."""
+
+    def find_count(self, effort: Effort, oddities: Oddities) -> None:
+        """Takes the count from the file itself, whatever a stored index or a side file says."""
+
+    def scan(self) -> None:
+        """Finds the count whatever that takes, and without a warning of what is odd."""
+        self.find_count(Effort.SCAN, Oddities())
+
+    def table_to_store(self) -> Table | None:
+        """Scans the file for its table in `streamdata.index`. A file that has an index of its own needs none."""
+        return None
+
+    def stored_section(self, name: str) -> memoryview | None:
+        """Returns a section of the shard's table in the index that is stored beside the data, if there is one."""
+        return None
+
+    def inspect(self) -> Inspection:
+        """Checks the whole file against its count."""
+        return Inspection()
+
+    def under(self, rule: SampleRule) -> "ShardIndex":
+        """Returns the index under other rules of grouping, which change nothing if the file's rows are its own."""
+        return self
+
+    def with_count(self, count: int) -> "ShardIndex":
+        """Returns the index with a count that was saved. Only a shard that cannot be read takes that on trust."""
+        return self
