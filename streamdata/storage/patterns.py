@@ -1,20 +1,18 @@
 """Brace ranges, globs and the order of names."""
 
-import math
 import re
 from fnmatch import fnmatchcase
 
-from braceexpand import braceexpand
+import bracex
 
 from streamdata.errors import ConfigError
 
 MOST_NAMES = 2_000_000
 
-_NUMBERS = re.compile(r"(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?")
-_LETTERS = re.compile(r"[A-Za-z]\.\.[A-Za-z](?:\.\.-?\d+)?")
-_BRACES = re.compile(rf"\{{({_NUMBERS.pattern}|{_LETTERS.pattern}|.*,.*)\}}", re.DOTALL)
-_INNERMOST_BRACES = re.compile(r"\{([^{}]*)\}")
-_COUNT = re.compile(r"\0(\d+)\0")
+_NUMBERS = r"-?\d+\.\.-?\d+"
+_LETTERS = r"[A-Za-z]\.\.[A-Za-z]"
+_STEP = r"\.\.-?\d+"
+_BRACES = re.compile(rf"\{{(({_NUMBERS}|{_LETTERS})({_STEP})?|.*,.*)\}}", re.DOTALL)
 _WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
 _DIGITS = re.compile(r"([0-9]+)")
 
@@ -33,43 +31,17 @@ def after_slashes(path: str) -> list[int]:
 
 
 def expand_braces(pattern: str) -> list[str]:
-    """`{08..10}` and `{a,b}`, also within each other, as a shell expands them."""
+    """Expands `{08..10}` and `{a,b}`, also within each other, as a shell does."""
     if not has_braces(pattern):
         return [pattern]
-    count = _count_names(pattern)
-    if count > MOST_NAMES:
-        raise ConfigError(
-            f"{pattern} stands for {count:,} names, and the limit is {MOST_NAMES:,}.", "Check its ranges."
-        )
+    if pattern.count("{") != pattern.count("}"):
+        raise ConfigError(f"The braces in {pattern} do not pair up.", "Close each one that is opened.")
     try:
-        return list(braceexpand(pattern, escape=False))
-    except (ValueError, RecursionError):
-        raise ConfigError(f"The braces in {pattern} do not pair up.", "Close each one that is opened.") from None
-
-
-def _count_names(pattern: str) -> int:
-    """Without making them, as braceexpand does before it yields the first.
-
-    From the inside out, each pair of braces is replaced by its number of choices, between two NULs.
-    """
-    replaced = 1
-    while replaced:
-        pattern, replaced = _INNERMOST_BRACES.subn(lambda braces: f"\0{_count_choices(braces[1])}\0", pattern)
-    return _product_of_counts(pattern)
-
-
-def _count_choices(body: str) -> int:
-    numbers = _NUMBERS.fullmatch(body)
-    if numbers:
-        step = max(1, int(numbers[3] or 1))
-        return abs(int(numbers[2]) - int(numbers[1])) // step + 1
-    if _LETTERS.fullmatch(body):
-        return len(list(braceexpand(f"{{{body}}}")))
-    return sum(map(_product_of_counts, body.split(",")))
-
-
-def _product_of_counts(text: str) -> int:
-    return math.prod(map(int, _COUNT.findall(text)))
+        return bracex.expand(pattern, keep_escapes=True, limit=MOST_NAMES)
+    except (bracex.ExpansionLimitException, RecursionError):
+        raise ConfigError(
+            f"{pattern} stands for too many names: the limit is {MOST_NAMES:,}.", "Check its ranges."
+        ) from None
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -14,7 +14,6 @@ from tests.support.shards import write_shards
 def test_braces_expand_as_in_the_shell(pattern):
     expected = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {pattern}"], text=True).splitlines()
     assert patterns.expand_braces(pattern) == expected
-    assert patterns._count_names(pattern) == len(expected)
 
 
 @pytest.mark.parametrize("pattern", ["{0..999999999999}", "{a,{0..9999}{0..9999}}", "{a,b}" * 40])
