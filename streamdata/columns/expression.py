@@ -4,6 +4,7 @@ It must be one SQL expression over one row, and may call only functions that giv
 """
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -76,17 +77,29 @@ class Expression:
         return arrow.true_rows(result)
 
     def _parse(self) -> dict[str, Any]:
-        [(serialized,)] = self._engine.rows(f"SELECT json_serialize_sql({literal(_SELECT + self._text)})")
-        tree = json.loads(str(serialized))
+        tree = self._syntax_tree(self._text)
         example = "Write one SQL expression, such as: similarity > 0.3 AND caption != ''"
         if tree["error"]:
-            raise self._error(tree["error_message"], tree.get("position"), example)
+            raise self._error(tree["error_message"], self._place_of_syntax_error(), example)
         [first, *others] = [statement["node"] for statement in tree["statements"]]
         clauses = ("modifiers", "where_clause", "group_expressions", "having", "qualify", "sample")
         is_one_expression = not others and len(first.get("select_list", ())) == 1 and not any(map(first.get, clauses))
         if not is_one_expression or first["from_table"]["type"] != "EMPTY" or first["select_list"][0]["alias"]:
             raise self._error("it is more than one expression", None, example)
         return first["select_list"][0]
+
+    def _syntax_tree(self, text: str) -> dict[str, Any]:
+        [(serialized,)] = self._engine.rows(f"SELECT json_serialize_sql({literal(_SELECT + text)})")
+        return json.loads(str(serialized))
+
+    def _place_of_syntax_error(self) -> object:
+        """Returns the error's offset in the bytes of the query.
+
+        Some versions of DuckDB count characters there, and others bytes. So this parses a copy with a letter
+        for each byte that is not ASCII, in which the two counts agree.
+        """
+        in_ascii = re.sub(rb"[^\x00-\x7f]", b"x", self._text.encode()).decode()
+        return self._syntax_tree(in_ascii).get("position")
 
     def _check(self, part: dict[str, Any]) -> None:
         place = part.get("query_location")
