@@ -108,7 +108,71 @@ def test_no_modules_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_no_code_asks_for_a_shards_type_or_for_private_parts_from_another_module():
+SHARD_PROTOCOLS = ("Shard", "ShardIndex")
+CONTAINER_WORDS = {"tar", "parquet", "ffcv"}
+
+
+def subclasses_of_shard_protocols(trees):
+    classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    return [node for node in classes if any(ast.unparse(base).endswith(SHARD_PROTOCOLS) for base in node.bases)]
+
+
+def type_flags_of(subclass):
+    """Yields the members that only say which class this is: constants in its body, or names like `is_tar`."""
+    for node in subclass.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant):
+            yield ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0])
+    for node in ast.walk(subclass):
+        name = node.name if isinstance(node, ast.FunctionDef) else getattr(node, "attr", "")
+        if name.startswith("is_") and CONTAINER_WORDS.intersection(name.split("_")):
+            yield name
+
+
+def questions_about_a_shards_type(texts):
+    trees = [ast.parse(text) for text in texts]
+    subclasses = subclasses_of_shard_protocols(trees)
+    questions = [flag for subclass in subclasses for flag in type_flags_of(subclass)]
+    names = {subclass.name for subclass in subclasses}
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        is_call = isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass")
+        if is_call or isinstance(node, ast.Compare | ast.MatchClass):
+            text = ast.unparse(node)
+            if names.intersection(re.findall(r"\w+", text)):
+                questions.append(text)
+    return questions
+
+
+def test_no_code_asks_for_a_shards_type():
+    questions = questions_about_a_shards_type(path.read_text() for path in SOURCES)
+    assert questions == ["is_skipped"]  # That is the user's choice, and says nothing of the container.
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "is_tar = True",
+        "has_files: bool = True",
+        "kind = 'tar'",
+        "def is_tar(self): return True",
+        "def __init__(self): self.is_tar = True",
+        "def same(self, other): return isinstance(other, TarShard | None)",
+        "def same(self, other): return type(other) is TarShard",
+    ],
+)
+def test_each_way_to_ask_for_a_shards_type_is_noticed(body):
+    assert questions_about_a_shards_type([f"class TarShard(Shard):\n    {body}"])
+
+
+def test_no_code_inspects_the_call_stack():
+    functions = {"inspect.currentframe", "inspect.stack", "inspect.getouterframes", "sys._getframe"}
+    functions |= {"traceback.extract_stack", "traceback.walk_stack"}
+    for path in (ROOT / "streamdata").rglob("*.py"):
+        attributes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
+        assert not functions.intersection([*imports_of(path), *map(ast.unparse, attributes)]), path
+        assert "f_back" not in [node.attr for node in attributes], path
+
+
+def test_no_code_asks_for_private_parts_from_another_module():
     trees = {path: ast.parse(path.read_text()) for path in SOURCES}
     attributes = {
         path: [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)] for path, tree in trees.items()
@@ -121,6 +185,5 @@ def test_no_code_asks_for_a_shards_type_or_for_private_parts_from_another_module
     private -= {"_replace", "_asdict", "_make"}  # A named tuple's are public.
     private -= {"_enabled"}  # torch's Shuffler has no other way to ask.
     for path, nodes in attributes.items():
-        assert not re.search(r"isinstance\([^)]*Shard\)", path.read_text()), path
         foreign = [node for node in nodes if ast.unparse(node.value) not in ("self", "cls", "super()")]
         assert not [ast.unparse(node) for node in foreign if node.attr in private - defined[path]], path
