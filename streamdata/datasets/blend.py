@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamdata.datasets.index_maps import Composed, Interleaved
-from streamdata.datasets.reading import Row
+from streamdata.datasets.reading import BoundRow
 from streamdata.datasets.source import Source, concatenate
 from streamdata.errors import whole_number
 from streamdata.order.hashing import Ints
@@ -129,10 +129,10 @@ class Blend:
             where = np.flatnonzero(owners == number)
             yield self.sources[number], where, samples[where] - self.starts[number]
 
-    def rows(self, samples: Ints) -> list[Row]:
+    def rows(self, samples: Ints) -> list[BoundRow]:
         if len(self.sources) == 1:
             return self.sources[0].rows(samples)
-        rows: dict[int, Row] = {}
+        rows: dict[int, BoundRow] = {}
         for source, where, indices in self.by_source(samples):
             rows.update(zip(where.tolist(), source.rows(indices)))
         return [rows[place] for place in range(len(samples))]

@@ -15,16 +15,16 @@ from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.images import StoredImage
 from streamdata.formats.sources import Lookup, Source, convert, look_up, name_of
 from streamdata.shards.bound import BoundShard
-from streamdata.shards.shard import Entry, Shard
+from streamdata.shards.shard import RowEntry, Shard
 from streamdata.storage.spans import Span, read_spans
 
-Row = tuple[BoundShard, int]
+BoundRow = tuple[BoundShard, int]
 
 _ROWS_TO_SEARCH = 256
 
 # A sample's entry, its lookup, how many spans it has, and why it has none. A plain tuple, since Python reuses
 # those, and does not count them towards its next search for garbage.
-_Located = tuple[Entry, Lookup, int, SampleError | None]
+_Located = tuple[RowEntry, Lookup, int, SampleError | None]
 
 
 @dataclass(slots=True)
@@ -37,7 +37,7 @@ class Record:
     members: Sequence[Any] = ()
     size: int = 0  # Of what was read, in bytes.
     error: SampleError | None = None  # Why nothing of the sample could be read.
-    row: Row | None = None  # For its columns.
+    row: BoundRow | None = None  # For its columns.
 
     def value(self, number: int, source: Source) -> Any:
         """Decodes `source`, which is the `number`-th of the sources that were read. Raises `SampleError`.
@@ -69,7 +69,7 @@ class Record:
 
 
 def read_records(
-    rows: Sequence[Row], sources: tuple[Source, ...], *, by_range: bool, sparse: Set[Shard] = frozenset()
+    rows: Sequence[BoundRow], sources: tuple[Source, ...], *, by_range: bool, sparse: Set[Shard] = frozenset()
 ) -> list[Record]:
     """Reads the members that hold `sources`, and returns a record for each row.
 
@@ -106,7 +106,7 @@ def read_records(
     return records
 
 
-def _unpack(record: Record, shard: Shard, entry: Entry, blobs: list[memoryview]) -> None:
+def _unpack(record: Record, shard: Shard, entry: RowEntry, blobs: list[memoryview]) -> None:
     record.size = sum(map(len, blobs))
     try:
         record.members = tuple(shard.unpack(entry, record.lookup.members, blobs))
@@ -114,7 +114,7 @@ def _unpack(record: Record, shard: Shard, entry: Entry, blobs: list[memoryview])
         record.error = detached(error)
 
 
-def read_images(rows: Sequence[Row], *, by_range: bool) -> list[StoredImage | None]:
+def read_images(rows: Sequence[BoundRow], *, by_range: bool) -> list[StoredImage | None]:
     """Returns each row's image as it is stored, or None if the row has no image that can be read."""
     images: list[StoredImage | None] = []
     for record in read_records(rows, ("image",), by_range=by_range):
@@ -126,7 +126,7 @@ def read_images(rows: Sequence[Row], *, by_range: bool) -> list[StoredImage | No
 
 
 def read_rows(
-    rows: Sequence[Row], sources: tuple[str, ...], *, by_range: bool
+    rows: Sequence[BoundRow], sources: tuple[str, ...], *, by_range: bool
 ) -> list[tuple[str, list[Any] | SampleError]]:
     """Returns each row's key, and its values or the reason why it has none. Images are left as they are stored."""
     results: list[tuple[str, list[Any] | SampleError]] = []
@@ -159,7 +159,7 @@ def require_sources(sources: Sequence[str], shards: Sequence[BoundShard]) -> Non
     )
 
 
-def _has_source(row: Row, source: str) -> bool:
+def _has_source(row: BoundRow, source: str) -> bool:
     [record] = read_records([row], (source,), by_range=True)
     try:
         record.value(0, source)

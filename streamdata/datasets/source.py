@@ -10,7 +10,7 @@ from itertools import groupby
 import numpy as np
 
 from streamdata.datasets.index_maps import Concatenated, IndexMap, Listed, Range, is_sorted, listed_if_short
-from streamdata.datasets.reading import Row, require_sources, spread
+from streamdata.datasets.reading import BoundRow, require_sources, spread
 from streamdata.order.cycles import Layout
 from streamdata.order.hashing import Ints
 from streamdata.shards.bound import OWN_COLUMNS, BoundShard
@@ -78,7 +78,7 @@ class Source:
         numbers = np.searchsorted(self.starts, stored, side="right") - 1
         return numbers, stored - self.starts[numbers]
 
-    def rows(self, indices: Ints) -> list[Row]:
+    def rows(self, indices: Ints) -> list[BoundRow]:
         numbers, rows = self.find(indices)
         return [(self.bound[number], row) for number, row in zip(numbers.tolist(), rows.tolist())]
 

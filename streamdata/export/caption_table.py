@@ -14,7 +14,7 @@ from streamdata.export.folders import is_image
 PATH_NAMES = ("path", "filepath", "image_path", "file_name", "filename", "image", "image_name", "img", "file")
 CAPTION_NAMES = ("caption", "captions", "text", "title", "txt", "comment", "description")
 
-Row = tuple[str, str | None]  # A path, and its caption if it has one.
+CaptionedPath = tuple[str, str | None]  # A path, and its caption if it has one.
 
 _SEPARATORS = "\t,;|"
 _MOST_TITLE_ROWS = 20
@@ -36,7 +36,7 @@ class Columns(NamedTuple):
         return None if found[0] is None or found[1] is None else (found[0], found[1])
 
 
-def read_table(text: str, shown: Path, columns: Columns) -> Iterator[Row]:
+def read_table(text: str, shown: Path, columns: Columns) -> Iterator[CaptionedPath]:
     """Title rows above the header, empty rows, and the header where it repeats are passed over."""
     lines = list(io.StringIO(text, newline=""))
     separator, first, width, (path_at, caption_at) = _layout(lines, shown, columns)
@@ -56,7 +56,7 @@ def read_table(text: str, shown: Path, columns: Columns) -> Iterator[Row]:
         yield cells[path_at].strip(), cells[caption_at].replace("\r\n", "\n")
 
 
-def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[Row]:
+def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[CaptionedPath]:
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if line.strip():
             try:
@@ -68,7 +68,7 @@ def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[Row]:
             yield from read_record(record, f"{shown}, line {number}", columns)
 
 
-def read_record(record: Any, where: str, columns: Columns) -> Iterator[Row]:
+def read_record(record: Any, where: str, columns: Columns) -> Iterator[CaptionedPath]:
     # A record with a path alone has no caption.
     if not (isinstance(record, dict) and (found := columns.find([*record, columns.caption[-1]]))):
         raise no_columns(where, columns)

@@ -10,9 +10,9 @@ from typing import Any
 from streamdata.discovery.side_files import STATS
 from streamdata.errors import ConfigError, NotFoundError, warn
 from streamdata.export.caption_table import (
+    CaptionedPath,
     Columns,
     NoColumns,
-    Row,
     no_columns,
     read_json_lines,
     read_record,
@@ -65,7 +65,7 @@ def _from_table(table: Path, columns: Columns) -> list[Picture]:
     return _grouped(read(_text_of(table), table, columns), table, columns)
 
 
-def _grouped(rows: Iterable[Row], source: Path, columns: Columns) -> list[Picture]:
+def _grouped(rows: Iterable[CaptionedPath], source: Path, columns: Columns) -> list[Picture]:
     """An image on several rows is one sample with several captions."""
     pictures: dict[str, Picture] = {}
     for path, caption in rows:

@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
 from streamdata.datasets.dataset import Dataset, blend_of
-from streamdata.datasets.reading import Row, read_records, require_sources
+from streamdata.datasets.reading import BoundRow, read_records, require_sources
 from streamdata.discovery.catalog import Catalog, PathLike
 from streamdata.discovery.listing import list_shards
 from streamdata.errors import MissingFieldError, SampleError, detached
@@ -91,7 +91,7 @@ def _from_ours(dataset: Dataset) -> Feed:
     return Feed((row for samples in runs for row in blend.rows(samples)), _load_rows, len(dataset))
 
 
-def _load_rows(rows: list[Row]) -> list[Loaded]:
+def _load_rows(rows: list[BoundRow]) -> list[Loaded]:
     loaded: list[Loaded] = []
     for record in read_records(rows, ("image", "label"), by_range=True):
         try:

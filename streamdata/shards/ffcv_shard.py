@@ -9,7 +9,7 @@ from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.sources import Places
 from streamdata.order.cycles import Layout
 from streamdata.shards.ffcv import FfcvFile, Kind
-from streamdata.shards.shard import Entry, Shard
+from streamdata.shards.shard import RowEntry, Shard
 from streamdata.shards.shard_index import UNCOUNTED, ShardIndex
 from streamdata.shards.table import SampleRule
 from streamdata.storage.files import map_file
@@ -36,10 +36,10 @@ class FfcvShard(Shard):
             label=self._named_or_first("label", Kind.INT),
         )
 
-    def entry(self, row: int) -> Entry:
-        return Entry(f"{self.file.shown}/{row}", self.typed_members, row)
+    def entry(self, row: int) -> RowEntry:
+        return RowEntry(f"{self.file.shown}/{row}", self.typed_members, row)
 
-    def locate(self, entry: Entry, members: Sequence[int]) -> list[Span]:
+    def locate(self, entry: RowEntry, members: Sequence[int]) -> list[Span]:
         contents = self.contents()
         spans = []
         for member in members:
@@ -47,7 +47,7 @@ class FfcvShard(Shard):
             spans.append((self.file, offset, size))
         return spans
 
-    def unpack(self, entry: Entry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
+    def unpack(self, entry: RowEntry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
         contents = self.contents()
         values = []
         for member, blob in zip(members, blobs):

@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from streamdata.errors import ShardError
 from streamdata.formats import arrow
 from streamdata.formats.extensions import IMAGE_EXTENSIONS
-from streamdata.storage.cache import Entry
+from streamdata.storage.cache import CacheEntry
 from streamdata.storage.derived import derive, derived_path
 from streamdata.storage.files import digest
 from streamdata.storage.stored_file import StoredFile
@@ -75,8 +75,8 @@ class UnpackedBlobs(StoredFile):
         return True
 
     @property
-    def cache_entry(self) -> Entry:
-        return Entry(self.cache, digest("blobs", self.folder.identify(self.name), *self.stamp), self.shown)
+    def cache_entry(self) -> CacheEntry:
+        return CacheEntry(self.cache, digest("blobs", self.folder.identify(self.name), *self.stamp), self.shown)
 
     @contextmanager
     def open(self, *, urgent: bool = True, syncs_later: bool = False) -> Iterator[BinaryIO]:

@@ -13,7 +13,7 @@ from streamdata.formats.sources import Places
 from streamdata.shards import parquet
 from streamdata.shards.oddities import Oddities
 from streamdata.shards.parquet import NO_VALUE, ROW, Footer, UnpackedBlobs
-from streamdata.shards.shard import Entry, Shard
+from streamdata.shards.shard import RowEntry, Shard
 from streamdata.shards.shard_index import UNCOUNTED, Effort, Inspection, ShardIndex
 from streamdata.shards.table import SampleRule
 from streamdata.storage.spans import Span
@@ -124,12 +124,12 @@ class ParquetShard(Shard):
     def class_names(self) -> list[str] | None:
         return self.index.footer.class_names.get(self.usual_places.label or "")
 
-    def entry(self, row: int) -> Entry:
+    def entry(self, row: int) -> RowEntry:
         rows = self.index.rows()
         address = int(rows.samples[row])
-        return Entry(f"{self.file.shown}/{rows.stems[address].as_py()}", self.typed_members, address)
+        return RowEntry(f"{self.file.shown}/{rows.stems[address].as_py()}", self.typed_members, address)
 
-    def locate(self, entry: Entry, members: Sequence[int]) -> list[Span]:
+    def locate(self, entry: RowEntry, members: Sequence[int]) -> list[Span]:
         """A small value is in the row table, and has no span."""
         rows = self.index.rows()
         spans: list[Span] = []
@@ -139,7 +139,7 @@ class ParquetShard(Shard):
                 spans.append((self.file, int(rows.offsets[name][entry.address]), int(rows.sizes[name][entry.address])))
         return spans
 
-    def unpack(self, entry: Entry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
+    def unpack(self, entry: RowEntry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
         rows = self.index.rows()
         unused = iter(blobs)
         values = []

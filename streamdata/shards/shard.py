@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-class Entry(NamedTuple):
+class RowEntry(NamedTuple):
     """One row of a shard, before any of its bytes are read."""
 
     key: str
@@ -65,18 +65,18 @@ class Shard(ABC):
         return None
 
     @abstractmethod
-    def entry(self, row: int) -> Entry:
+    def entry(self, row: int) -> RowEntry:
         """Returns a row's key and the names of its members."""
 
     @abstractmethod
-    def locate(self, entry: Entry, members: Sequence[int]) -> list[Span]:
+    def locate(self, entry: RowEntry, members: Sequence[int]) -> list[Span]:
         """Returns the spans that `unpack` needs for the members with these numbers."""
 
     @abstractmethod
-    def unpack(self, entry: Entry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
+    def unpack(self, entry: RowEntry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
         """Returns each member's bytes if it has an extension, and otherwise its value."""
 
-    def locate_contents(self, entry: Entry, members: Sequence[int]) -> list[Span]:
+    def locate_contents(self, entry: RowEntry, members: Sequence[int]) -> list[Span]:
         """Returns the spans of just the members' own bytes, of which a part can be read without `unpack`.
 
         The list is empty if the container does not keep its members as files.

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from streamdata.errors import SampleError
 from streamdata.shards import index
 from streamdata.shards.beside import ParquetBeside
-from streamdata.shards.shard import Entry, Shard
+from streamdata.shards.shard import RowEntry, Shard
 from streamdata.shards.shard_index import ShardIndex
 from streamdata.shards.stored_index import StoredIndex
 from streamdata.shards.table import SampleRule, Table
@@ -66,13 +66,13 @@ class SkippedShard(Shard):
         table = self.index.table()
         return "skipped", table and table.counts, self._beside.stamp, self.index.rule, self.index.is_counted
 
-    def entry(self, row: int) -> Entry:
-        return Entry(f"{self.file.shown}/#{row}", (), row)
+    def entry(self, row: int) -> RowEntry:
+        return RowEntry(f"{self.file.shown}/#{row}", (), row)
 
-    def locate(self, entry: Entry, members: Sequence[int]) -> NoReturn:
+    def locate(self, entry: RowEntry, members: Sequence[int]) -> NoReturn:
         raise SkippedError
 
-    def unpack(self, entry: Entry, members: Sequence[int], blobs: list[memoryview]) -> NoReturn:
+    def unpack(self, entry: RowEntry, members: Sequence[int], blobs: list[memoryview]) -> NoReturn:
         raise SkippedError
 
     def stems(self) -> Iterator[str]:

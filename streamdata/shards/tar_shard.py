@@ -5,7 +5,7 @@ from typing import Any
 
 from streamdata.errors import SampleError, ShardError
 from streamdata.shards.beside import ParquetBeside
-from streamdata.shards.shard import Entry, Shard
+from streamdata.shards.shard import RowEntry, Shard
 from streamdata.shards.tar import BLOCK, UNREADABLE, declared_size, is_named_in
 from streamdata.shards.tar_index import TarIndex
 from streamdata.storage.spans import Span
@@ -30,11 +30,11 @@ class TarShard(Shard):
         stems = index.fingerprint if beside and index.stored else None  # Which spares a request.
         return stems or self.file.stamp, beside, index.rule, index.grouping
 
-    def entry(self, row: int) -> Entry:
+    def entry(self, row: int) -> RowEntry:
         stem, extensions, first_member = self.index.table().sample(row)
-        return Entry(f"{self.index.file.shown}/{stem}", extensions, first_member)
+        return RowEntry(f"{self.index.file.shown}/{stem}", extensions, first_member)
 
-    def locate(self, entry: Entry, members: Sequence[int]) -> list[Span]:
+    def locate(self, entry: RowEntry, members: Sequence[int]) -> list[Span]:
         """Each member is read with its header, which shows at no cost that the table still holds."""
         table = self.index.table()
         spans = []
@@ -45,7 +45,7 @@ class TarShard(Shard):
             spans.append((self.index.file, offset - BLOCK, BLOCK + size))
         return spans
 
-    def unpack(self, entry: Entry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
+    def unpack(self, entry: RowEntry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
         contents = []
         for blob in blobs:
             if declared_size(blob) != len(blob) - BLOCK or not blob[0]:
@@ -56,7 +56,7 @@ class TarShard(Shard):
             raise self._moved(entry)
         return contents
 
-    def locate_contents(self, entry: Entry, members: Sequence[int]) -> list[Span]:
+    def locate_contents(self, entry: RowEntry, members: Sequence[int]) -> list[Span]:
         return [(file, offset + BLOCK, size - BLOCK) for file, offset, size in self.locate(entry, members)]
 
     def stems(self) -> Iterator[str]:
@@ -80,5 +80,5 @@ class TarShard(Shard):
 
         return tar_columns.read_columns(self.index.known_table(), self._beside.file, names, self)
 
-    def _moved(self, entry: Entry) -> ShardError:
+    def _moved(self, entry: RowEntry) -> ShardError:
         return self.index.stale_error(f"is damaged or has changed: {entry.key} is not where it was")

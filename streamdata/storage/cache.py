@@ -49,7 +49,7 @@ class CacheFull(Exception):
     """Everything in the cache is in use."""
 
 
-class Entry:
+class CacheEntry:
     """The place of one version of one shard in a cache."""
 
     def __init__(self, cache: Cache, key: str, shown: str) -> None:

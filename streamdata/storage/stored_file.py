@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import BinaryIO
 
 from streamdata.errors import ShardError, StorageError
-from streamdata.storage.cache import Cache, Entry
+from streamdata.storage.cache import Cache, CacheEntry
 from streamdata.storage.compression import SIGNATURE_BYTES, inflate, opener_for
 from streamdata.storage.files import digest
 from streamdata.storage.folder import Folder, Stamp
@@ -49,12 +49,12 @@ class StoredFile:
         return self.folder.is_remote or self.name.lower().endswith(("gz", "bz", "bz2", "xz"))
 
     @property
-    def cache_entry(self) -> Entry:
-        return Entry(self.cache, digest(self.folder.identify(self.name), *self.stamp), self.shown)
+    def cache_entry(self) -> CacheEntry:
+        return CacheEntry(self.cache, digest(self.folder.identify(self.name), *self.stamp), self.shown)
 
     @contextmanager
     def open(self, *, urgent: bool = True, syncs_later: bool = False) -> Iterator[BinaryIO]:
-        """The plain bytes as a local file, downloaded and inflated into the cache if need be. See `Entry.open`."""
+        """The plain bytes as a local file, downloaded and inflated into the cache if need be. See `CacheEntry.open`."""
         with self.with_shard_context(), ExitStack() as stack:
             is_cached = self.folder.is_remote
             if not is_cached:

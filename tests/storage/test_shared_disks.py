@@ -12,7 +12,7 @@ import pytest
 
 from streamdata import Cache, DataError, open_dataset
 from streamdata.storage import descriptors, durability, folder, spans
-from streamdata.storage.cache import Entry
+from streamdata.storage.cache import CacheEntry
 from streamdata.storage.files import write_whole
 from streamdata.storage.folder import LocalFolder
 from streamdata.storage.stored_file import StoredFile
@@ -101,7 +101,7 @@ def test_a_download_that_was_not_synced_is_trusted_only_until_the_next_boot(tmp_
         os.setxattr(tmp_path, "user.test", b"1")
     except (AttributeError, OSError):
         pytest.skip("needs extended attributes")
-    entry = Entry(Cache(tmp_path), "0" * 32, "")
+    entry = CacheEntry(Cache(tmp_path), "0" * 32, "")
     assert content(b"old") == content(b"new") == b"old"
     if is_synced:
         entry.sync()
@@ -115,7 +115,7 @@ def test_the_look_ups_for_a_download_do_not_grow_with_the_cache(tmp_path, monkey
         cache = Cache(tmp_path / str(downloads), 10 * room_for * downloads // 100)
         looked_up.clear()
         for number in range(downloads):
-            with Entry(cache, f"{number:032x}", "").open(lambda: iter([bytes(10)]), 10, urgent=False):
+            with CacheEntry(cache, f"{number:032x}", "").open(lambda: iter([bytes(10)]), 10, urgent=False):
                 assert sum(name.endswith(".shard") for name in os.listdir(cache.dir)) * 10 <= cache.limit
         assert len(list(cache.dir.glob("*.shard"))) == min(downloads, cache.limit // 10)
         return len(looked_up)

@@ -16,7 +16,7 @@ import pytest
 from streamdata import Cache, DataError, DataWarning, Loader, Order, mix, open_dataset, write_ffcv_dataset
 from streamdata.cli.main import main
 from streamdata.pipes import SHARDING_PRIORITIES
-from streamdata.storage.cache import CacheFull, Entry
+from streamdata.storage.cache import CacheEntry, CacheFull
 from tests.support.ranks import labels, loaders
 from tests.support.readers import chain
 from tests.support.resources import in_use, wait_until
@@ -155,7 +155,7 @@ def test_leaving_early_stops_the_downloads_and_leaks_nothing(server, url, tmp_pa
 
 def test_the_least_recently_used_goes_first_but_never_one_in_use(tmp_path):
     def hold(name, urgent=False):
-        return Entry(Cache(tmp_path, 300), name * 32, name).open(lambda: iter([bytes(100)]), 100, urgent=urgent)
+        return CacheEntry(Cache(tmp_path, 300), name * 32, name).open(lambda: iter([bytes(100)]), 100, urgent=urgent)
 
     def kept():
         return "".join(sorted(path.name[0] for path in tmp_path.iterdir()))
