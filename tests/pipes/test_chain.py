@@ -66,6 +66,8 @@ print(json.dumps(results))
 def test_items_are_what_torchdata_09_gave_and_both_can_be_imported(shards, first):
     if not (peer := ROOT / ".peers/torchdata09").is_dir():
         pytest.skip("needs torchdata 0.9, which scripts/test installs")
+    if f"cp3{sys.version_info.minor}-" not in next(peer.glob("torchdata-*/WHEEL")).read_text():
+        pytest.skip("torchdata 0.9 was installed for another version of Python")
     command = [sys.executable, "-c", ORACLE.format(first=first), shards]
     theirs, ours = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(peer)}))
     assert len(theirs) == 1 + 62 + 21
