@@ -5,7 +5,7 @@ No public hook reaches past it, so a wrapper that is given one of our chains bec
 the state on. Other wrappers are left as they are.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import wraps
 from typing import Any
 
@@ -19,7 +19,7 @@ from streamdata.pipes.chain import Batcher, Pipe
 def _checked_wrapper() -> Any:
     """Returns torch's wrapper class. Raises if it has changed, since a run would then resume from the wrong place."""
     wrapper = getattr(torch_datapipe, "_IterDataPipeSerializationWrapper", None)
-    if wrapper is None or not {"_datapipe", "_datapipe_iter"} <= vars(wrapper(IterDataPipe())).keys():
+    if wrapper is None or "_datapipe" not in vars(wrapper(IterDataPipe())):
         raise ImportError(
             f"torch {torch.__version__} has changed how a DataLoader wraps a datapipe, so streamdata.pipes could not "
             "save its state.\nInstall torch 2.16 or earlier, upgrade streamdata, or use streamdata.Loader."
@@ -35,9 +35,14 @@ class StatefulWrapper(Wrapper):  # type: ignore[misc,valid-type]
         return self._datapipe.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Starts the pass again from `state`, because the loader calls this when it has already asked for one."""
         self._datapipe.load_state_dict(state)
-        self._datapipe_iter = iter(self._datapipe)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Returns an iterator that has no state of its own, so that a state is loaded once, before the pass.
+
+        torch's wrapper returns itself. Before Python 3.12, the loader would then load the state a second time.
+        """
+        return iter(self._datapipe)
 
 
 def show_state_through_wrapper() -> None:
