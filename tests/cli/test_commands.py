@@ -176,6 +176,7 @@ def die(*_):
     os._exit(1)
 
 
+@pytest.mark.fork
 def test_a_killed_worker_gets_one_line(run, shards, monkeypatch):
     monkeypatch.setattr(check, "_check", die)
     result = run("check", shards)
@@ -189,6 +190,7 @@ def test_with_only_bad_samples_nothing_is_written_and_the_advice_names_a_flag(ru
     assert os.listdir(tmp_path) == ["0.tar"]
 
 
+@pytest.mark.fork
 def test_bench_times_the_users_own_loader(run, shards, tmp_path, monkeypatch):
     code = f"""
 import streamdata, time

@@ -87,6 +87,7 @@ def hub(tmp_path):
     return tmp_path / "hub"
 
 
+@pytest.mark.fork
 def test_a_hugging_face_dataset_has_its_splits_class_names_and_pixels(hub):
     import datasets
 

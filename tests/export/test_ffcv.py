@@ -76,6 +76,7 @@ def test_smart_goes_by_size_and_proportion_by_chance(export):
     assert modes(many, write_mode="proportion", compress_probability=0.3).count("jpg") == pytest.approx(300, abs=45)
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("transform", [None, T.Lambda(lambda image: image)])
 def test_grey_and_cmyk_become_rgb_and_the_long_side_is_capped(export, image_folder, transform):
     image_folder.transform = transform
@@ -155,6 +156,7 @@ def test_an_iterable_is_read_only_a_little_ahead(export, monkeypatch):
     assert max(lead) <= 40
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("transform", [None, T.Lambda(lambda image: image)])
 def test_a_bad_sample_stops_it_by_name_or_is_skipped_and_listed(export, image_folder, tmp_path, transform):
     image_folder.transform = transform

@@ -171,6 +171,7 @@ def test_one_of_draws_by_weight_among_what_a_sample_has(tmp_path):
     assert Counter(only_batch(data, OneOf("text", ".json:new", weights=[0, 1]))) == {"new": 1001, "own": 1}
 
 
+@pytest.mark.fork
 def test_one_of_texts_draws_a_caption_alike_on_any_layout_and_the_tokenizer_gets_it(tmp_path):
     data = open_dataset(shard_of(tmp_path, *[{".jpg": jpeg(), ".txt": "a\n\nbb\nccc"}] * 60))
     options = {"fields": (OneOf("texts"),), "text_transform": lambda text: torch.tensor([[len(text), random.random()]])}

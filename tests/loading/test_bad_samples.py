@@ -106,6 +106,7 @@ def test_a_skipped_window_is_filled_from_the_next_and_does_not_stop_the_run(tmp_
     assert not set(delivered) & set(range(600, 1200))
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_exception_in_a_users_transform_raises_with_the_key(clean, workers):
     with pytest.raises(ZeroDivisionError) as raised:
@@ -139,6 +140,7 @@ class TwoPartError(Exception):
         super().__init__(f"{what} is {why}")
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("error", [StopIteration(), TwoPartError("it", "too long")], ids=["stop", "unpicklable"])
 def test_no_kind_of_exception_in_a_transform_is_lost(shards, workers, error):
@@ -195,6 +197,7 @@ def test_the_stand_ins_for_a_skipped_window_are_worked_out_together(tmp_path, mo
     assert len(sizes) == 3 and sum(sizes) <= 4 * 300
 
 
+@pytest.mark.fork
 def test_escape_codes_in_a_name_never_reach_the_terminal(tmp_path, caplog):
     name = "\x1b[2J\x9b"
     members = [(f"{name}a.jpg", b"junk"), (f"{name}b.jpg", jpeg()), (f"{name}b.txt", b"\xe9"), (f"{name}c.note", "")]

@@ -60,6 +60,7 @@ def rows_of(batch):
     return [dict(zip(columns, row)) for row in zip(*columns.values(), strict=True)]
 
 
+@pytest.mark.fork
 @settings(max_examples=40)
 @given(st.data())
 def test_the_guarantees_hold_together(tmp_path_factory, draw):

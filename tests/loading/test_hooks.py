@@ -21,6 +21,7 @@ def without_thirds(sample):
     return sample
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("as_dict", [False, True])
 def test_a_sample_transform_that_changes_nothing_gives_the_same_batches(tmp_path, as_dict):
     members = [
@@ -40,6 +41,7 @@ def test_a_sample_transform_that_changes_nothing_gives_the_same_batches(tmp_path
     )
 
 
+@pytest.mark.fork
 def test_a_sample_transform_sees_transformed_fields_and_may_reshape_the_sample(shards):
     def reshape(sample):
         return {"side": sample["x"].shape[-1], "both": (sample["x"][0], sample["t"]), "twice": 2.0 * sample["y"]}
@@ -96,6 +98,7 @@ def test_a_collate_fn_is_seeded_alike_in_any_worker_and_after_resuming(shards, s
     assert rest[0][1].is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("hook", ["sample_transform", "collate_fn"])
 def test_any_other_exception_in_a_hook_ends_the_run_and_says_where(shards, hook):
     with pytest.raises(ZeroDivisionError) as raised:
@@ -128,6 +131,7 @@ class Boxed:
     inner: object
 
 
+@pytest.mark.fork
 def test_every_tensor_goes_to_the_device_however_nested(shards):
     def nested(_):
         one = torch.ones(1)

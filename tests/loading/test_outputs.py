@@ -59,6 +59,7 @@ def test_a_users_transform_gets_pil_images_and_its_results_are_stacked(shards, w
     assert images.equal(torch.stack([transform(open_dataset(shards)[at]["image"]) for at in range(20)]))
 
 
+@pytest.mark.fork
 def test_tokenizers_of_every_usual_kind_are_batched(shards):
     def texts(tokenizer):
         return first_batch(shards, text_transform=tokenizer, fields="text")
@@ -79,6 +80,7 @@ def test_normalising_on_the_device_gives_what_the_kernel_does(shards, dtype, cha
     assert moved.equal(direct)
 
 
+@pytest.mark.fork
 def test_every_tensor_goes_to_the_device(shards):
     options = {"image_transform": ImageTransform(16), "text_transform": lambda text: {"ids": torch.ones(3)}}
     images, tokens, labels = first_batch(shards, device="meta", fields=("image", "text", "label"), **options)

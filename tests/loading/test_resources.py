@@ -116,6 +116,7 @@ print(len([next(batches) for batches in passes]))
     assert (result.returncode, result.stdout, result.stderr) == (0, "2\n", "")
 
 
+@pytest.mark.fork
 def test_a_killed_worker_is_an_error_not_a_hang(shards):
     with pytest.raises(BrokenProcessPool):
         list(Loader(open_dataset(shards), 2, text_transform=lambda _: os.kill(os.getpid(), signal.SIGKILL)))

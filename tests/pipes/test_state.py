@@ -28,6 +28,7 @@ def as_lists(batches):
     return [batch.tolist() for batch in batches]
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("build", CHAINS.values(), ids=CHAINS)
 def test_a_stateful_loader_resumes_and_decodes_nothing_that_it_skips(shards, build, workers):
