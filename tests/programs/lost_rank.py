@@ -10,12 +10,12 @@ from streamdata import DataError
 from streamdata.cluster.exchange import exchange
 
 dist.init_process_group("gloo")
-impatient = dist.new_group()
+dist.barrier()  # So that both ranks open the next group within its timeout.
+impatient = dist.new_group(timeout=timedelta(seconds=4))
 if dist.get_rank() == 1:
     dist.barrier()
     os._exit(0)
 
-dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), impatient)
 with pytest.raises(DataError, match="Another rank did not answer"):
     exchange("message", 2, impatient)
 print("silent")
