@@ -78,6 +78,7 @@ def test_taking_the_same_first_batches_again_and_again_gets_one_warning(shards):
         labels([loader], 2)
 
 
+@pytest.mark.fork
 def test_stats_count_what_was_delivered(tmp_path):
     folder = write_shards(tmp_path / "data", [10, 10], bad={3})
     write(folder / "sizes.json", '{"00000.tar": 10, "00001.tar": 10}')
