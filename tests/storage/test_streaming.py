@@ -1,6 +1,5 @@
 """What is downloaded, when, and what the cache keeps."""
 
-import gc
 import gzip
 import os
 import re
@@ -8,9 +7,10 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import islice
 
+import psutil
 import pytest
 
 from streamdata import Cache, DataError, DataWarning, Loader, Order, mix, open_dataset, write_ffcv_dataset
@@ -19,7 +19,7 @@ from streamdata.pipes import SHARDING_PRIORITIES
 from streamdata.storage.cache import CacheEntry, CacheFull
 from tests.support.ranks import labels, loaders
 from tests.support.readers import chain
-from tests.support.resources import in_use, wait_until
+from tests.support.resources import wait_until
 from tests.support.shards import write_shards
 
 LANES = Order(lanes=4, window=12)
@@ -138,18 +138,33 @@ def test_a_process_killed_in_a_download_leaves_no_false_shard_and_no_lock(server
     assert [(path.suffix, path.stat().st_size) for path in cache.dir.iterdir()] == [(".shard", size)]
 
 
-def test_leaving_early_stops_the_downloads_and_leaks_nothing(server, url, tmp_path):
-    def ours():
-        wait_until(lambda: not any("process_request" in thread.name for thread in threading.enumerate()))
-        return in_use()
+def open_descriptors():
+    """Returns each descriptor with its file, since numbers are used again."""
+    found = set()
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):  # The listing's own descriptor is closed by now.
+            status = os.fstat(int(name))
+            found.add((name, status.st_dev, status.st_ino))
+    return found
 
+
+def test_leaving_early_stops_the_downloads_and_leaks_nothing(server, url, tmp_path):
+    """Only what is new counts: the clients of earlier tests close their threads and sockets when they please."""
+
+    def new_threads():
+        return [thread.name for thread in threading.enumerate() if thread not in threads_before]
+
+    threads_before = set(threading.enumerate())
+    descriptors_before = open_descriptors()
+    processes_before = set(psutil.Process().children())
     loader = node(url, Cache(tmp_path / "cache"), 0, 1, batches_ahead=8)
-    gc.collect()
-    before = ours()
     for _ in loader:
         server.fault = lambda *_: "503"
         break
-    assert ours() == before
+    assert [name for name in new_threads() if "process_request" not in name] == []
+    wait_until(lambda: not new_threads())  # The server's threads end once they have closed their sockets.
+    assert open_descriptors() <= descriptors_before
+    assert set(psutil.Process().children()) <= processes_before
     assert {path.suffix for path in (tmp_path / "cache").iterdir()} == {".shard"}
 
 
