@@ -10,8 +10,8 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes import datapipe as torch_datapipe
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 from streamdata.pipes.chain import Batcher, Pipe
 
@@ -19,7 +19,7 @@ from streamdata.pipes.chain import Batcher, Pipe
 def _checked_wrapper() -> Any:
     """Returns torch's wrapper class. Raises if it has changed, since a run would then resume from the wrong place."""
     wrapper = getattr(torch_datapipe, "_IterDataPipeSerializationWrapper", None)
-    if wrapper is None or "_datapipe" not in vars(wrapper(IterDataPipe())):
+    if wrapper is None or "_datapipe" not in vars(wrapper(IterableWrapper([]))):
         raise ImportError(
             f"torch {torch.__version__} has changed how a DataLoader wraps a datapipe, so streamdata.pipes could not "
             "save its state.\nInstall torch 2.16 or earlier, upgrade streamdata, or use streamdata.Loader."
