@@ -66,6 +66,7 @@ def bucket(users_folder, s3_options, monkeypatch):
     s3.pipe({f"my-bucket/laion/{path.name}": path.read_bytes() for path in Path("data/cc3m/cc3m").iterdir()})
 
 
+@pytest.mark.fork
 @pytest.mark.filterwarnings("ignore:.*the registry expects", "ignore:.*not supported by pickle")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if RUNNABLE.search(page.read_text()) and page != TUTORIAL], ids=lambda p: p.name

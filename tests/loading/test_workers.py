@@ -138,6 +138,7 @@ def test_closing_ends_a_pass_in_progress_and_keeps_the_position(shards):
     assert first + labels([loader]) == labels(loaders(open_dataset(shards), 10, 1))
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("worker_type", ["thread", "process"])
 def test_a_timeout_names_the_sample(shards, worker_type):
     released = threading.Event()
@@ -173,6 +174,7 @@ list(streamdata.Loader(streamdata.open_dataset({str(shards)!r}), 8, text_transfo
     assert not any(worker.is_running() for worker in workers)
 
 
+@pytest.mark.fork
 def test_a_worker_that_is_killed_while_it_sends_is_an_error_that_names_the_signal(shards, monkeypatch):
     parent, send = os.getpid(), socket.socket.sendall
 
@@ -187,11 +189,13 @@ def test_a_worker_that_is_killed_while_it_sends_is_an_error_that_names_the_signa
         list(Loader(open_dataset(shards), 8, image_transform=lambda _: torch.ones(100_000), timeout=60))
 
 
+@pytest.mark.fork
 def test_a_worker_that_dies_in_a_transform_names_the_sample(shards):
     with pytest.raises(BrokenProcessPool, match=r"exited with code 3 while it transformed \S+/000005"):
         list(Loader(open_dataset(shards), 8, fields=Field("label", lambda label: label != 5 or os._exit(3))))
 
 
+@pytest.mark.fork
 def test_workers_are_not_forked_while_another_thread_imports(shards, tmp_path, monkeypatch):
     write(tmp_path / "modules/slow_to_import.py", "import time\ntime.sleep(1)\nVALUE = 7\n")
     monkeypatch.syspath_prepend(tmp_path / "modules")

@@ -36,6 +36,7 @@ def record_unless_default(pipe, count, number, sharding_group=SHARDING_PRIORITIE
         pipe._update_num_of_instances()
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize("patches", [False, True])
 @pytest.mark.parametrize("numbering", [None, "rank first", "worker first"])
@@ -66,6 +67,7 @@ def test_a_job_without_a_group_is_told_that_nothing_is_sharded(shards, monkeypat
         assert len(list(chain(shards).sharding_filter())) == 62
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_classic_script_runs_with_its_import_changed(shared, tmp_path, patched_class, workers):
     source = (shared / "classic/loader.py.txt").read_text().replace("torchdata.datapipes.iter", "streamdata.pipes")

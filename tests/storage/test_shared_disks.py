@@ -33,6 +33,7 @@ def run_forked(*functions):
     return [process.exitcode for process in processes]
 
 
+@pytest.mark.fork
 @pytest.mark.filterwarnings("ignore:Nothing in .* says how many", "ignore:All of the cache")
 @pytest.mark.parametrize("flock", [lambda file, kind: None, no_locks])
 def test_processes_share_a_cache_where_locks_do_nothing(server, url, tmp_path, monkeypatch, flock):
@@ -59,6 +60,7 @@ def test_two_writers_of_one_file_do_not_mingle_without_locks(tmp_path, monkeypat
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"first"]
 
 
+@pytest.mark.fork
 def test_what_a_killed_writer_left_is_removed_by_the_next(tmp_path):
     def die():
         with write_whole(tmp_path / "a[1]"):

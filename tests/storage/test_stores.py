@@ -210,6 +210,7 @@ def test_forked_workers_read_ranges_from_gcs(store, folder, tmp_path):
     assert data[5]["label"] == 5
 
 
+@pytest.mark.fork
 @stores(S3)
 def test_a_forked_process_leaves_an_unsafe_client_to_a_delegate_that_ends_with_it(store, folder, monkeypatch):
     def child():
