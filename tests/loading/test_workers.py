@@ -155,7 +155,8 @@ def test_a_timeout_names_the_sample(shards, worker_type):
 @pytest.mark.parametrize("worker_type", ["thread", "process"])
 def test_one_ctrl_c_ends_a_program_whose_transform_never_returns(shards, worker_type):
     code = f"""
-import signal, streamdata, time
+import multiprocessing, signal, streamdata, time
+multiprocessing.set_start_method("fork")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def stuck(text):
     print(flush=True)
