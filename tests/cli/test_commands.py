@@ -177,6 +177,7 @@ def die(*_):
 
 
 @pytest.mark.fork
+@pytest.mark.filterwarnings("ignore:.*is multi-threaded:DeprecationWarning")
 def test_a_killed_worker_gets_one_line(run, shards, monkeypatch):
     monkeypatch.setattr(check, "_check", die)
     result = run("check", shards)
