@@ -24,15 +24,15 @@ from streamdata.datasets.source import Source
 from streamdata.imaging.buckets import aspects_of, share_kept
 from streamdata.order.steps import Steps
 from streamdata.schedule.buckets import sizes as image_sizes
-from streamdata.schedule.buckets.schedule import schedule_for
+from streamdata.schedule.buckets.rule import BucketRule
 from streamdata.schedule.buckets.sorted_steps import CHUNK_STEPS
 from streamdata.schedule.ordering import resolve_order
-from streamdata.schedule.schedule import Bucketing, Pass
+from streamdata.schedule.schedule import BatchingRule, ScheduleSettings
 
 SAMPLES = 8_000
 RANKS = 1024
 SHARD_SIZE = 10_000
-BUCKETING = Bucketing(AspectBuckets(), "image", exif_orientation=False)
+BUCKET_RULE = BucketRule(AspectBuckets(), "image", exif_orientation=False)
 
 
 def speed(web: str, originals: str, args: argparse.Namespace) -> None:
@@ -78,7 +78,8 @@ def simulated(shards: str, sizes: np.ndarray, samples: int) -> Iterator[Blend]:
     bound = blend_of(open_dataset(shards)).sources[0].bound[0]
     with mock.patch.object(bound.shard.index, "count", SHARD_SIZE):
         with mock.patch.object(image_sizes, "read_shard", return_value=headers):
-            image_sizes.ImageSizes(Blend([Source([bound])]), "image", exif_orientation=False).of(np.zeros(1, np.int64))
+            sizes = image_sizes.ImageSizes(Blend([Source([bound])]), "image", exif_orientation=False)
+            sizes.aspects(np.zeros(1, np.int64))
         # Places that differ make each shard one of its own to the planner, which then maps the table for each.
         copies = [
             replace(bound, places=bound.places._replace(text=str(number))) for number in range(samples // SHARD_SIZE)
@@ -86,39 +87,40 @@ def simulated(shards: str, sizes: np.ndarray, samples: int) -> Iterator[Blend]:
         yield Blend([Source(copies)])
 
 
-def pass_of(blend: Blend, batch_size: int, ranks: int, rank: int = 0) -> Pass:
+def pass_of(blend: Blend, batch_size: int, ranks: int, rank: int = 0) -> ScheduleSettings:
     shuffle = resolve_order(Order("quasi_random"), blend, seed=0, world_size=ranks)
-    return Pass(shuffle, 0, Steps(len(blend), batch_size, ranks, drop_last=True), rank, BUCKETING)
+    return ScheduleSettings(shuffle, 0, Steps(len(blend), batch_size, ranks, drop_last=True), rank, BUCKET_RULE)
 
 
 def kept_in_a_plan(blend: Blend, global_batch: int) -> float:
-    schedule = schedule_for(blend, pass_of(blend, global_batch, 1))
+    schedule = pass_of(blend, global_batch, 1).schedule(blend)
     sizes = image_sizes.ImageSizes(blend, "image", exif_orientation=False)
     shares = []
     for step in range(2 * CHUNK_STEPS):
         spec = schedule.spec(step)
         height, width = spec.choice.bucket
-        shares.append(share_kept(aspects_of(sizes.of(spec.samples)), np.log(width / height)).mean())
+        shares.append(share_kept(sizes.aspects(spec.samples), np.log(width / height)).mean())
     return float(np.mean(shares))
 
 
-def seconds_for_a_step(blend: Blend, settings: Pass) -> float:
-    schedule = schedule_for(blend, settings)
+def seconds_for_a_step(blend: Blend, settings: ScheduleSettings) -> float:
+    schedule = settings.schedule(blend)
     steps = range(len(schedule) // 2, len(schedule))[: 4 * CHUNK_STEPS]
     schedule.spec(0)
     start = time.process_time()
     for step in steps:
         schedule.spec(step)
+        schedule.point_after(step)
     return (time.process_time() - start) / len(steps)
 
 
 def planning_row(blend: Blend, batch_size: int, rounds: int) -> list[str]:
     settings = pass_of(blend, batch_size, RANKS, rank=RANKS // 3)
-    plain_settings = replace(settings, bucketing=None)
+    plain_settings = replace(settings, rule=BatchingRule())
     times = [(seconds_for_a_step(blend, plain_settings), seconds_for_a_step(blend, settings)) for _ in range(rounds)]
     plain, buckets = np.array(times).T
 
-    schedule = schedule_for(blend, settings)
+    schedule = settings.schedule(blend)
     schedule.spec(0)  # The plan's own list of shards is there in plain order too.
     tracemalloc.start()
     for step in range(CHUNK_STEPS, min(6 * CHUNK_STEPS, len(schedule)), CHUNK_STEPS):

@@ -68,7 +68,7 @@ def our_half(photos: Path, scratch: Path) -> None:
 
     from streamdata import open_dataset, write_ffcv_dataset
     from streamdata.datasets.dataset import blend_of
-    from streamdata.datasets.reading import read_rows
+    from streamdata.datasets.reading import read_records
 
     (scratch / "images/all").mkdir(parents=True)
     for path in sorted(photos.iterdir())[:60]:
@@ -83,9 +83,10 @@ def our_half(photos: Path, scratch: Path) -> None:
 
     for path in sorted(scratch.glob("*.beton")):
         theirs, data, raw = np.load(f"{path}.npz"), open_dataset(path), 0
-        records = read_rows(blend_of(data).rows(np.arange(len(data))), ("image", "label"), by_range=False)
-        assert [label for _, (_, label) in records] == [int(label) for label in theirs] == [label for _, label in pairs]
-        for (_, (stored, label)), (original, _) in zip(records, pairs):
+        records = read_records(blend_of(data).rows(np.arange(len(data))), ("image", "label"), by_range=False)
+        samples = [(record.value(0, "image").stored, record.value(1, "label")) for record in records]
+        assert [label for _, label in samples] == [int(label) for label in theirs] == [label for _, label in pairs]
+        for (stored, label), (original, _) in zip(samples, pairs):
             if isinstance(stored, np.ndarray):
                 assert np.array_equal(stored, original), path
                 raw += 1

@@ -130,6 +130,11 @@ def detached(error: SampleError) -> SampleError:
     return error
 
 
+def add_note(error: Any, note: str) -> None:
+    """Does what `BaseException.add_note` does, which Python 3.10 lacks."""
+    error.__notes__ = [*getattr(error, "__notes__", ()), note]
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the close matches of a mistyped word, or else all the choices."""
     choices = sorted(known)

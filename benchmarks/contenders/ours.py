@@ -7,12 +7,12 @@ import torch
 
 from benchmarks.contenders import SIZE, Job
 from streamdata import CenterCrop, ImageTransform, Loader, RandomResizedCrop, open_dataset
-from streamdata.prefetch import prefetcher as executor
+from streamdata.batch import pools
 
 
 def make_loader(job: Job) -> Loader:
     options, is_random = job.options, job.crop == "random"
-    executor.MOST_THREADS = options.get("most_threads", executor.MOST_THREADS)
+    pools.MOST_THREADS = options.get("most_threads", pools.MOST_THREADS)
     views = [
         ImageTransform(
             size,

@@ -1,26 +1,31 @@
-"""Who does a job: the caller, threads, processes, or threads with processes for the user's code."""
+"""Who does the stages: the caller, threads, processes, or threads with processes for the user's code."""
 
 import queue
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from streamdata.batch.stages import Job, Memory, Part, Recipe
-from streamdata.batch.usage import Usage
+from streamdata.batch.stages import Recipe, Stages
 from streamdata.datasets.reading import Record
-from streamdata.schedule.schedule import BatchSpec, Schedule
+from streamdata.fields.part import Column, Part
+from streamdata.imaging import kernel
+from streamdata.schedule.spec import BatchSpec
+from streamdata.threads.pool import ThreadPool, results_of
 from streamdata.workers.children import start_context
 from streamdata.workers.memory import MemoryPool, shared_tensor
 from streamdata.workers.messages import SharedValue, compacted
 from streamdata.workers.processes import ProcessPool
 from streamdata.workers.seeding import Seeding, SharedSeeding
-from streamdata.workers.threads import ThreadPool, results_of
+
+WORKER_TYPES = ("auto", "thread", "process")
+
+# The kernel's path holds the GIL for about 9% of a worker's time, so more threads than this would queue for it.
+MOST_THREADS = 12
+_MOST_THREADS_THROUGH_PILLOW = 4
 
 # Parts are large enough that the Python around a kernel call hardly counts, and small enough to share out evenly.
 _SMALLEST_PART = 4
@@ -28,53 +33,52 @@ _LARGEST_PART = 64
 _LARGEST_PART_FOR_A_PROCESS = 32
 _SLOTS_FOR_A_PROCESS = 2  # One is filled while the other is emptied.
 
+Slots = dict[int, torch.Tensor]  # Shared memory for the pixels of some columns, by their numbers. A row is a slot.
 
-class Crew(ABC):
-    def __init__(self, job: Job) -> None:
-        self.job = job
+
+class Pool:
+    """Fills batches in the caller's own thread. Its subclasses hand the rows to workers."""
+
+    description = "no workers"  # For `repr(loader)`, with the number of workers in place of {0}.
+
+    def __init__(self, stages: Stages, count: int = 0, batch_size: int = 0) -> None:
+        self.stages = stages
+        self.count = count
         self.seeding = Seeding()
 
-    @abstractmethod
-    def load(self, spec: BatchSpec, memory: Memory) -> Part:
-        """Does the job, in parts. May be called from several threads."""
+    def fill(self, batch: Part) -> None:
+        """Reads, decodes and transforms all the rows. Several threads may call it at once."""
+        for rows in _cut(len(batch), 1, _LARGEST_PART):
+            batch.merge(rows, self.stages.fill(batch.rows(rows), self.seeding))
 
     def busy_with(self) -> list[int]:
-        """The samples that the user's code is working on."""
+        """Returns the samples that the user's code is working on."""
         return []
 
-    def stop(self) -> None:  # noqa: B027
-        """Ends all work, so that every `load` returns soon."""
+    def stop(self) -> None:
+        """Ends all work, so that every `fill` returns soon."""
 
-    def join(self, deadline: float) -> None:  # noqa: B027
+    def join(self, deadline: float) -> None:
         """Frees everything, after `stop`. A thread that is still busy at the deadline is left behind."""
 
 
-class Caller(Crew):
-    def load(self, spec: BatchSpec, memory: Memory) -> Part:
-        whole = Part([])
-        for rows in _cut(len(spec), 1, _LARGEST_PART):
-            whole.extend(self.job.run(spec.rows(rows), _rows_of(memory, rows), self.seeding))
-        return whole
+class Threads(Pool):
+    description = "{0} thread(s)"
 
-
-class Threads(Crew):
-    def __init__(self, job: Job, count: int) -> None:
-        super().__init__(job)
-        self._count = count
+    def __init__(self, stages: Stages, count: int, batch_size: int) -> None:
+        super().__init__(stages, count)
         self._threads = ThreadPool(count, "streamdata-decode")
-        if job.recipe.users_code:
-            self.seeding = SharedSeeding()
+        if stages.recipe.users_code:
+            has_code_for_samples = stages.recipe.users_code.keys() != {"collate_fn"}
+            self.seeding = SharedSeeding(has_code_for_samples=has_code_for_samples)
 
-    def load(self, spec: BatchSpec, memory: Memory) -> Part:
+    def fill(self, batch: Part) -> None:
         # The whole batch is read here: the disk gets a deep queue, and no decoding thread waits for it.
-        usage = Usage()
-        records = self.job.read(spec, usage)
-        futures = []
-        for rows in _cut(len(spec), self._count, _LARGEST_PART):
-            futures.append(self._threads.submit(self._work, spec.rows(rows), records[rows], _rows_of(memory, rows)))
-        whole = _joined(futures)
-        whole.usage.add(usage)
-        return whole
+        records = self.stages.read(batch)
+        pieces = []
+        for rows in _cut(len(batch), self.count, _LARGEST_PART):
+            pieces.append((rows, self._threads.submit(self._work, batch.rows(rows), records[rows])))
+        _merge_all(batch, pieces)
 
     def busy_with(self) -> list[int]:
         return self._threads.busy_with()
@@ -85,88 +89,117 @@ class Threads(Crew):
     def join(self, deadline: float) -> None:
         self._threads.join(deadline)
 
-    def _work(self, spec: BatchSpec, records: list[Record], memory: Memory) -> Part:
-        return self.job.transform(spec, self.job.decode(spec, records, memory), self.seeding)
+    def _work(self, part: Part, records: list[Record]) -> Part:
+        self.stages.decode(part, records)
+        return self.stages.transform(part, self.seeding)
 
 
-class Processes(Crew):
-    """The kernel's output comes back through a few slots of shared memory that live as long as the workers."""
+class Worker:
+    """What a worker process holds, and what it can be asked to do."""
 
-    def __init__(self, job: Job, count: int, batch_size: int, *, needs_slots: bool = True) -> None:
-        super().__init__(job)
-        self._count = count
+    def __init__(self, blend: SharedValue, recipe: Recipe, slots: Slots) -> None:
+        self.stages = Stages(blend.value, recipe)
+        self._slots = slots
+
+    def fill(self, spec: BatchSpec, slot: int) -> Part:
+        memory = (slots[slot] for slots in self._slots.values())
+        part = self.stages.new_part(spec, lambda rows, row_bytes: _as_rows(next(memory), rows, row_bytes))
+        return _fit_to_send(self.stages.fill(part, Seeding()))
+
+    def transform(self, part: Part) -> Part:
+        return _fit_to_send(self.stages.transform(part, Seeding()))
+
+
+class Processes(Pool):
+    """The kernel's pixels come back through a few slots of shared memory that live as long as the workers."""
+
+    description = "{0} process(es)"
+    worker = Worker
+
+    def __init__(self, stages: Stages, count: int, batch_size: int, *, needs_slots: bool = True) -> None:
+        super().__init__(stages, count)
         self._part_size = next(_cut(batch_size, count, _LARGEST_PART_FOR_A_PROCESS)).stop
         slot_count = count * _SLOTS_FOR_A_PROCESS
-        self._slots = {}
-        if needs_slots:
-            for number, format in job.formats(None).items():
-                self._slots[number] = shared_tensor((slot_count, self._part_size * format.image_bytes), torch.uint8)
+        self._slots: Slots = {}
+        for output in stages.outputs:
+            largest = output.pixel_format(None)
+            if needs_slots and largest is not None:
+                shape = (slot_count, self._part_size * largest.image_bytes)
+                self._slots[output.number] = shared_tensor(shape, torch.uint8)
         self._free_slots: queue.SimpleQueue[int] = queue.SimpleQueue()
         for slot in range(slot_count):
             self._free_slots.put(slot)
 
         self._memory = MemoryPool(spares=slot_count + -(-batch_size // self._part_size))
         self._result_threads = ThreadPool(slot_count, "streamdata-result")
-        context = start_context(job.recipe.users_code)
-        with closing(SharedValue(job.blend)) as blend:
-            self.pool = ProcessPool(count, context, self._memory, Worker.start, blend, job.recipe, self._slots)
+        context = start_context(stages.recipe.users_code)
+        with closing(SharedValue(stages.blend)) as blend:
+            self.processes = ProcessPool(count, context, self._memory, self.worker, blend, stages.recipe, self._slots)
 
-    def load(self, spec: BatchSpec, memory: Memory) -> Part:
-        futures = []
-        for rows in _cut(len(spec), self._count, self._part_size):
-            futures.append(self._result_threads.submit(self._fetch, spec.rows(rows), _rows_of(memory, rows)))
-        return _joined(futures)
+    def fill(self, batch: Part) -> None:
+        pieces = []
+        for rows in _cut(len(batch), self.count, self._part_size):
+            pieces.append((rows, self._result_threads.submit(self._fill_through_slot, batch.rows(rows))))
+        _merge_all(batch, pieces)
 
-    def transform(self, spec: BatchSpec, part: Part) -> Part:
-        """Only the last stage, of a part that is decoded already."""
-        futures = []
-        for rows in _cut(len(spec), self._count, 2 * _LARGEST_PART):
-            inputs = Part(part.keys[rows], {number: part.columns[number][rows] for number in self.job.python_outputs})
-            for row, error in part.failures.items():
-                if rows.start <= row < rows.stop:
-                    inputs.fail(row - rows.start, error)
-            futures.append(self._result_threads.submit(self.pool.call, Worker.transform, spec.rows(rows), inputs))
-        transformed = _joined(futures)
-        part.columns |= transformed.columns
-        part.failures = transformed.failures | part.failures
-        part.chance_failures |= transformed.chance_failures
-        part.usage.add(transformed.usage)
-        return part
+    def transform(self, batch: Part) -> None:
+        """Does only the stage of the user's code, for rows that are decoded already."""
+        pieces = []
+        for rows in _cut(len(batch), self.count, 2 * _LARGEST_PART):
+            pieces.append((rows, self._result_threads.submit(self._transform_in_worker, batch.rows(rows))))
+        _merge_all(batch, pieces)
 
     def busy_with(self) -> list[int]:
-        return self.pool.busy_with()
+        return self.processes.busy_with()
 
     def stop(self) -> None:
         self._result_threads.stop()
-        self.pool.close()
+        self.processes.close()
 
     def join(self, deadline: float) -> None:
         self._result_threads.join(deadline)
-        self.pool.release()
+        self.processes.release()
         self._memory.close()
         self._slots.clear()
 
-    def _fetch(self, spec: BatchSpec, memory: Memory) -> Part:
+    def _fill_through_slot(self, part: Part) -> Part:
         slot = self._free_slots.get()
         try:
-            part = self.pool.call(Worker.run, spec, slot)
-            for number, rows in _slot_memory(self.job, spec, self._slots, slot).items():
-                np.copyto(memory[number], rows)
+            filled = self.processes.call(Worker.fill, part.spec, slot)
+            for number, column in enumerate(part.columns):
+                if column.pixels is not None:
+                    in_slot = _as_rows(self._slots[number][slot], *column.pixels.shape)
+                    np.copyto(column.pixels.numpy(), in_slot.numpy())
         finally:
             self._free_slots.put(slot)
-        return part
+        return filled
+
+    def _transform_in_worker(self, part: Part) -> Part:
+        """The columns that the user's code does not need stay here."""
+        staying = {}
+        for output in self.stages.outputs:
+            if not output.reaches_users_code:
+                staying[output.number] = part.columns[output.number]
+                part.columns[output.number] = Column([])
+        transformed = self.processes.call(Worker.transform, part)
+        for number, column in staying.items():
+            transformed.columns[number] = column
+        return transformed
 
 
 class ThreadsAndProcesses(Threads):
     """Images stay in threads. A tokenizer runs in processes, since only there can it be seeded at no risk."""
 
-    def __init__(self, job: Job, count: int, batch_size: int) -> None:
-        super().__init__(job, count)
-        self.seeding = Seeding()
-        self._processes = Processes(job, count, batch_size, needs_slots=False)
+    description = "{0} thread(s) for images and {0} process(es) for the rest"
 
-    def load(self, spec: BatchSpec, memory: Memory) -> Part:
-        return self._processes.transform(spec, super().load(spec, memory))
+    def __init__(self, stages: Stages, count: int, batch_size: int) -> None:
+        super().__init__(stages, count, batch_size)
+        self.seeding = Seeding()
+        self._processes = Processes(stages, count, batch_size, needs_slots=False)
+
+    def fill(self, batch: Part) -> None:
+        super().fill(batch)
+        self._processes.transform(batch)
 
     def busy_with(self) -> list[int]:
         return self._processes.busy_with()
@@ -179,42 +212,42 @@ class ThreadsAndProcesses(Threads):
         super().join(deadline)
         self._processes.join(deadline)
 
-    def _work(self, spec: BatchSpec, records: list[Record], memory: Memory) -> Part:
-        return self.job.decode(spec, records, memory)
+    def _work(self, part: Part, records: list[Record]) -> Part:
+        return self.stages.decode(part, records)
 
 
-@dataclass
-class Worker:
-    """What a worker process holds, and can be asked to do."""
+def choose_pool(recipe: Recipe, worker_type: str, count: int) -> type[Pool]:
+    """Returns the kind of pool for `count` workers. "auto" gives the kernel threads, and Python code processes."""
+    if not count:
+        return Pool
+    if worker_type == "thread":
+        return Threads
+    if worker_type == "process":
+        return Processes
 
-    job: Job
-    slots: dict[int, torch.Tensor]
-    assembler: Any = None  # These two are for `assembly.assemble_in_worker`.
-    schedule: Schedule | None = None
-
-    @classmethod
-    def start(cls, blend: SharedValue, recipe: Recipe, slots: dict[int, torch.Tensor]) -> "Worker":
-        return cls(Job(blend.value, recipe), slots)
-
-    def run(self, spec: BatchSpec, slot: int) -> Part:
-        return _fit_to_send(self.job.run(spec, _slot_memory(self.job, spec, self.slots, slot), Seeding()))
-
-    def transform(self, spec: BatchSpec, part: Part) -> Part:
-        return _fit_to_send(self.job.transform(spec, part, Seeding()))
+    outputs = recipe.outputs
+    most_threads = MOST_THREADS if kernel.is_fully_native() else _MOST_THREADS_THROUGH_PILLOW
+    if outputs.in_kernel and count > most_threads:
+        return Processes
+    if not outputs.for_users_code:
+        return Threads
+    has_images_in_python = any(output.holds_images for output in outputs.for_users_code)
+    if outputs.in_kernel and not has_images_in_python:
+        return ThreadsAndProcesses
+    return Processes
 
 
 def _fit_to_send(part: Part) -> Part:
-    for number, values in part.columns.items():
-        part.columns[number] = compacted([None if row in part.failures else value for row, value in enumerate(values)])
+    """Leaves out the pixels, which lie in shared memory, and whatever a bad row has."""
+    for column in part.columns:
+        values: list[Any] = [None if row in part.failures else value for row, value in enumerate(column.values)]
+        column.values = compacted(values)
+        column.pixels = None
     return part
 
 
-def _slot_memory(job: Job, spec: BatchSpec, slots: dict[int, torch.Tensor], slot: int) -> Memory:
-    memory = {}
-    for number, format in job.formats(spec).items():
-        used = slots[number].numpy()[slot, : len(spec) * format.image_bytes]
-        memory[number] = used.reshape(len(spec), format.image_bytes)
-    return memory
+def _as_rows(memory: torch.Tensor, rows: int, row_bytes: int) -> torch.Tensor:
+    return memory[: rows * row_bytes].view(rows, row_bytes)
 
 
 def _cut(count: int, workers: int, largest: int) -> Iterator[slice]:
@@ -223,12 +256,7 @@ def _cut(count: int, workers: int, largest: int) -> Iterator[slice]:
         yield slice(start, start + size)
 
 
-def _rows_of(memory: Memory, rows: slice) -> Memory:
-    return {number: block[rows] for number, block in memory.items()}
-
-
-def _joined(futures: list[Future[Part]]) -> Part:
-    whole = Part([])
-    for part in results_of(futures):
-        whole.extend(part)
-    return whole
+def _merge_all(batch: Part, pieces: list[tuple[slice, Future[Part]]]) -> None:
+    results = results_of([future for _, future in pieces])
+    for (rows, _), part in zip(pieces, results):
+        batch.merge(rows, part)

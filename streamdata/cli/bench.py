@@ -18,8 +18,8 @@ from streamdata.cli.common import dataset_of, transform_of, workers_of
 from streamdata.cli.report import Report, table
 from streamdata.cluster import host
 from streamdata.datasets.dataset import blend_of, mix
-from streamdata.datasets.reading import read_rows
-from streamdata.errors import DataError, SampleError
+from streamdata.datasets.reading import read_images
+from streamdata.errors import DataError
 from streamdata.export.parallel import map_in_order
 from streamdata.imaging import kernel
 from streamdata.imaging.transform import view_of
@@ -100,8 +100,7 @@ def _time_dataset(args: Namespace) -> Report:
 
     def read(step: int) -> list[Any]:
         samples = plan.samples(step * args.batch_size + np.arange(args.batch_size))
-        records = read_rows(blend.rows(samples), ("image",), by_range=False)
-        return [None if isinstance(values, SampleError) else values[0] for _, values in records]
+        return read_images(blend.rows(samples), by_range=False)
 
     view, images = view_of(transform, 0), (read(0) * _DECODED_AT_ONCE)[:_DECODED_AT_ONCE]
     out = np.empty((len(images), view.format.image_bytes), np.uint8)

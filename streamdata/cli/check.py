@@ -13,7 +13,7 @@ from streamdata.cli.common import listings_of
 from streamdata.cli.report import SILENT, Report
 from streamdata.cluster.ranks import Ranks, join_ranks
 from streamdata.datasets.reading import read_records
-from streamdata.discovery.registry import Entry
+from streamdata.discovery.registry import RegistryEntry
 from streamdata.errors import MissingFieldError, SampleError, ShardError
 from streamdata.export.parallel import chunked
 from streamdata.shards.bound import BoundShard
@@ -76,7 +76,9 @@ def _report(total: Findings) -> Report:
     return Report(asdict(total), lines, found_faults=bool(total.bad_samples or total.damaged_shards or is_all_left_out))
 
 
-def _check_together(ranks: Ranks, shards: Sequence[Shard], entry: Entry, journal_entries: list[Path]) -> list[Findings]:
+def _check_together(
+    ranks: Ranks, shards: Sequence[Shard], entry: RegistryEntry, journal_entries: list[Path]
+) -> list[Findings]:
     """A field that a whole shard does without is a fault only if another shard has it."""
     required = set()
     for name, place in entry.places._asdict().items():
@@ -98,7 +100,7 @@ def _check_together(ranks: Ranks, shards: Sequence[Shard], entry: Entry, journal
     return [result.findings for result in (first | second).values()]
 
 
-def _check_once(entry: Entry, required: set[str], shard: Shard) -> _Result:
+def _check_once(entry: RegistryEntry, required: set[str], shard: Shard) -> _Result:
     try:
         shard.index.read_schema()  # It may say where its images are.
         path = journal.entry_path(shard.file, entry.places, entry.rule, sorted(required), shard.count)

@@ -9,7 +9,7 @@ from streamdata.datasets.dataset import Dataset
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import Catalog
 from streamdata.discovery.listing import ShardListing, list_shards
-from streamdata.discovery.registry import Entry
+from streamdata.discovery.registry import RegistryEntry
 from streamdata.imaging.crops import CenterCrop, RandomResizedCrop
 from streamdata.imaging.transform import ImageTransform
 
@@ -20,7 +20,7 @@ def dataset_of(args: Namespace) -> Dataset:
     return data.where(where) if where else data
 
 
-def listings_of(args: Namespace, *, use_index: bool) -> Iterator[tuple[ShardListing, Entry]]:
+def listings_of(args: Namespace, *, use_index: bool) -> Iterator[tuple[ShardListing, RegistryEntry]]:
     """The shards without counting them, so that one which is damaged does not hide the rest."""
     catalog = Catalog(args.root, args.registry, None)
     for entry in catalog.plain_entries(args.dataset):

@@ -19,7 +19,7 @@ from streamdata.schedule.buckets.headers import SECTION, read_shard
 from streamdata.shards.bound import BoundShard
 from streamdata.shards.index import current_table, keep_table
 from streamdata.shards.shard import Shard
-from streamdata.shards.stored_index import FILE_NAME, Row, StoredIndex, write_index
+from streamdata.shards.stored_index import FILE_NAME, DirectoryRow, StoredIndex, write_index
 from streamdata.shards.table import SampleRule, Table
 from streamdata.storage.cache import Cache
 
@@ -99,7 +99,7 @@ def _index_folder(
             totals.stored.append(target)
 
 
-def _bring_tables_to_first_rank(ranks: Ranks, shards: list[Shard], rows: dict[Shard, Row]) -> None:
+def _bring_tables_to_first_rank(ranks: Ranks, shards: list[Shard], rows: dict[Shard, DirectoryRow]) -> None:
     """Sends rank 0 the tables that its cache lacks, one at a time, since together they may be gigabytes."""
     lacking = []
     if ranks.rank == 0:
@@ -107,7 +107,7 @@ def _bring_tables_to_first_rank(ranks: Ranks, shards: list[Shard], rows: dict[Sh
             if shard not in rows:
                 continue
             table = current_table(shard.file)
-            if table is None or Row.of(table) != rows[shard]:  # One of the two may have image sizes.
+            if table is None or DirectoryRow.of(table) != rows[shard]:  # One of the two may have image sizes.
                 lacking.append(number)
     for number in exchange(lacking, ranks.world_size)[0]:
         shard = shards[number]
@@ -118,7 +118,7 @@ def _bring_tables_to_first_rank(ranks: Ranks, shards: list[Shard], rows: dict[Sh
             send(bytes(_scanned_table(shard).data), to_rank=0)
 
 
-def _index(shard: Shard, with_sizes: bool) -> tuple[Row, bool] | str | None:
+def _index(shard: Shard, with_sizes: bool) -> tuple[DirectoryRow, bool] | str | None:
     """Returns the shard's row and whether it had to be scanned; or what is wrong with it; or None if it needs none."""
     try:
         is_new = current_table(shard.file) is None
@@ -130,7 +130,7 @@ def _index(shard: Shard, with_sizes: bool) -> tuple[Row, bool] | str | None:
             table = keep_table(shard.file, table.with_section(SECTION, headers.tobytes()))
     except ShardError as error:
         return str(error)
-    return Row.of(table), is_new
+    return DirectoryRow.of(table), is_new
 
 
 def _scanned_table(shard: Shard) -> Table:
@@ -139,7 +139,7 @@ def _scanned_table(shard: Shard) -> Table:
     return table
 
 
-def _store(path: Path, found: ShardListing, rows: dict[Shard, Row]) -> None:
+def _store(path: Path, found: ShardListing, rows: dict[Shard, DirectoryRow]) -> None:
     """Keeps what an earlier index has of the folder's other shards, such as another split."""
     new = {shard.file.name: shard for shard in rows}
     earlier = None

@@ -6,7 +6,7 @@ from typing import Any
 from streamdata.cli.report import Report, table
 from streamdata.discovery.catalog import Catalog
 from streamdata.discovery.listing import list_shards
-from streamdata.discovery.registry import Entry
+from streamdata.discovery.registry import RegistryEntry
 from streamdata.errors import NotFoundError
 from streamdata.storage.urls import redact
 
@@ -24,7 +24,7 @@ def run(args: Namespace) -> Report:
     return Report(facts, table(rows))
 
 
-def _shards_present(catalog: Catalog, entry: Entry) -> int:
+def _shards_present(catalog: Catalog, entry: RegistryEntry) -> int:
     try:
         listings = [
             list_shards(location, entry.split, all_splits=True, use_index=False)

@@ -8,7 +8,6 @@ Rank 0 then gets all the results and reports them, in one of two ways:
   it does itself whatever it does not find. So nobody waits for a rank that will never come.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from streamdata.errors import DataError
 from streamdata.shards.shard import Shard
 from streamdata.storage.files import digest
 from streamdata.workers.children import prepare_worker, start_context
+from streamdata.workers.inherited import Inherited
 
 R = TypeVar("R")
 
@@ -58,7 +58,7 @@ class Ranks:
         if not shards:
             return []
         workers = min(self.workers, len(shards))
-        pool = ProcessPoolExecutor(workers, start_context({}), _start_worker, (dict(os.environ),))
+        pool = ProcessPoolExecutor(workers, start_context({}), prepare_worker, (Inherited.from_this_process(),))
         try:
             results = pool.map(work, shards)
             return list(tqdm(results, total=len(shards), unit=" shards", disable=True if self.rank else None))
@@ -74,13 +74,6 @@ class Ranks:
                     f"Rank {rank} sees other shards than rank 0: {theirs[0]:,} there, and {seen[0][0]:,} here.",
                     "Give every node the same files.",
                 )
-
-
-def _start_worker(environment: dict[str, str]) -> None:
-    """Takes on the parent's environment, which names the cache. A fork server's is that of its own start."""
-    os.environ.clear()
-    os.environ.update(environment)
-    prepare_worker()
 
 
 @contextmanager

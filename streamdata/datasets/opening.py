@@ -16,7 +16,7 @@ from streamdata.discovery.catalog import Catalog, PathLike
 from streamdata.discovery.files import find_files, find_folder
 from streamdata.discovery.listing import ShardListing, list_shards
 from streamdata.discovery.location import Location, join
-from streamdata.discovery.registry import Entry, Mix
+from streamdata.discovery.registry import Mix, RegistryEntry
 from streamdata.discovery.side_files import CLASS_NAMES, TEMPLATES, SideFiles
 from streamdata.discovery.skip_list import SkipList, Skips
 from streamdata.errors import ConfigError, warn
@@ -99,7 +99,7 @@ class _Opener:
         entries = self.catalog.resolve(wanted)
         is_only = len(entries) == 1 and not within
 
-        def open_one(named: tuple[str | None, Entry]) -> Dataset:
+        def open_one(named: tuple[str | None, RegistryEntry]) -> Dataset:
             name, entry = named
             if name and entry.mix:
                 dataset = self._open_mix(name, entry.mix, entry.length, within)
@@ -123,7 +123,7 @@ class _Opener:
         except ValueError as error:
             raise ConfigError(f"In the registry's mix {name}: {error}") from None
 
-    def _open_entry(self, name: str | None, entry: Entry, is_only: bool) -> Dataset:
+    def _open_entry(self, name: str | None, entry: RegistryEntry, is_only: bool) -> Dataset:
         locations = self.catalog.locations(entry)
         is_only = is_only and len(locations) == 1
         open_one = partial(self._open_location, entry=entry, is_only=is_only)
@@ -134,7 +134,7 @@ class _Opener:
             warn(f"{name} has {len(dataset):,} samples; the registry expects {entry.length:,}. The real count is used.")
         return dataset
 
-    def _open_subset(self, path: str, entry: Entry, is_only: bool) -> Dataset:
+    def _open_subset(self, path: str, entry: RegistryEntry, is_only: bool) -> Dataset:
         catalog = self.catalog
         is_here = not entry.root and os.path.lexists(os.path.expanduser(path))
         path = path if is_here else join(join(catalog.root, entry.root or ""), path)
@@ -146,7 +146,9 @@ class _Opener:
                 nearby = file.folder.identify(os.path.join(os.path.dirname(file.name), run.from_subset))
             folder = find_folder(run.folder, nearby, catalog.root, run.names, catalog.storage_options)
             places = entry.places.over(run.places)
-            alike = Entry(image=places.image if run.needs_image else False, text=places.text, label=places.label)
+            alike = RegistryEntry(
+                image=places.image if run.needs_image else False, text=places.text, label=places.label
+            )
             [source] = blend_of(self._open_location(Location(folder, run.names), alike, is_only)).sources
             if run.grouping == version_1.VERSION:
                 return [replace(bound, shard=as_in_version_1(bound.shard)) for bound in source.bound]
@@ -155,7 +157,7 @@ class _Opener:
         subset = SubsetFile(file)
         return Dataset(subset.blend(open_run), subset.classes, subset.templates)
 
-    def _curated(self, dataset: Dataset, entry: Entry) -> Dataset:
+    def _curated(self, dataset: Dataset, entry: RegistryEntry) -> Dataset:
         """A table's path is under the data root, as an entry's own `root` is."""
         for one in entry.join or ():
             tables = [join(self.catalog.root, table) for table in one.table]
@@ -165,7 +167,7 @@ class _Opener:
             )
         return dataset.where(entry.where) if entry.where else dataset
 
-    def _open_location(self, location: Location, entry: Entry, is_only: bool) -> Dataset:
+    def _open_location(self, location: Location, entry: RegistryEntry, is_only: bool) -> Dataset:
         gone = partial(self.skip_list.gone_from, location.folder, is_only_folder=is_only)
         rule = entry.rule
         shards: list[Shard] = []

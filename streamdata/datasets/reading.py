@@ -13,7 +13,7 @@ import numpy as np
 from streamdata.errors import DataError, MissingFieldError, SampleError, detached
 from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.images import StoredImage
-from streamdata.formats.sources import Lookup, Source, convert, look_up, name_of
+from streamdata.formats.sources import FieldSource, Lookup, convert, look_up, name_of
 from streamdata.shards.bound import BoundShard
 from streamdata.shards.shard import RowEntry, Shard
 from streamdata.storage.spans import Span, read_spans
@@ -39,7 +39,7 @@ class Record:
     error: SampleError | None = None  # Why nothing of the sample could be read.
     row: BoundRow | None = None  # For its columns.
 
-    def value(self, number: int, source: Source) -> Any:
+    def value(self, number: int, source: FieldSource) -> Any:
         """Decodes `source`, which is the `number`-th of the sources that were read. Raises `SampleError`.
 
         An image comes as an `EncodedImage`, so that the kernel can decode just the pixels that it needs.
@@ -52,7 +52,7 @@ class Record:
         member, decode = reader
         return decode(self.members[member], self.key)
 
-    def decoded_value(self, number: int, source: Source, *, exif_orientation: bool = False) -> Any:
+    def decoded_value(self, number: int, source: FieldSource, *, exif_orientation: bool = False) -> Any:
         """Returns the same as `value`, but an image as a PIL image."""
         value = self.value(number, source)
         if isinstance(value, EncodedImage):
@@ -69,7 +69,7 @@ class Record:
 
 
 def read_records(
-    rows: Sequence[BoundRow], sources: tuple[Source, ...], *, by_range: bool, sparse: Set[Shard] = frozenset()
+    rows: Sequence[BoundRow], sources: tuple[FieldSource, ...], *, by_range: bool, sparse: Set[Shard] = frozenset()
 ) -> list[Record]:
     """Reads the members that hold `sources`, and returns a record for each row.
 
@@ -123,21 +123,6 @@ def read_images(rows: Sequence[BoundRow], *, by_range: bool) -> list[StoredImage
         except SampleError:
             images.append(None)
     return images
-
-
-def read_rows(
-    rows: Sequence[BoundRow], sources: tuple[str, ...], *, by_range: bool
-) -> list[tuple[str, list[Any] | SampleError]]:
-    """Returns each row's key, and its values or the reason why it has none. Images are left as they are stored."""
-    results: list[tuple[str, list[Any] | SampleError]] = []
-    for record in read_records(rows, sources, by_range=by_range):
-        try:
-            values = [record.value(number, source) for number, source in enumerate(sources)]
-        except SampleError as error:
-            results.append((record.key, detached(error)))
-            continue
-        results.append((record.key, [value.stored if isinstance(value, EncodedImage) else value for value in values]))
-    return results
 
 
 def require_sources(sources: Sequence[str], shards: Sequence[BoundShard]) -> None:

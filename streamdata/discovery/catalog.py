@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from streamdata.discovery.location import Location, is_shard_name, join, parse_location, sharing_listings
-from streamdata.discovery.registry import Entry, is_subset_name, load_registry
+from streamdata.discovery.registry import RegistryEntry, is_subset_name, load_registry
 from streamdata.errors import ConfigError, NotFoundError, suggest
 from streamdata.storage.patterns import has_braces, is_glob
 from streamdata.storage.urls import is_url, split_locations
@@ -23,13 +23,13 @@ class Catalog:
         self.storage_options = storage_options or {}
         self.entries = load_registry(registry)
 
-    def resolve(self, wanted: PathLike | Iterable[PathLike]) -> list[tuple[str | None, Entry]]:
+    def resolve(self, wanted: PathLike | Iterable[PathLike]) -> list[tuple[str | None, RegistryEntry]]:
         """Registry entries with their names, and a nameless entry for each run of paths."""
-        resolved: list[tuple[str | None, Entry | list[str]]] = []
+        resolved: list[tuple[str | None, RegistryEntry | list[str]]] = []
         for item in [wanted] if isinstance(wanted, str | os.PathLike) else wanted:
             for text in split_locations(item) if isinstance(item, str) else [os.fspath(item)]:
                 if is_subset_name(text):
-                    resolved.append((None, Entry(shards=(text,))))
+                    resolved.append((None, RegistryEntry(shards=(text,))))
                 elif isinstance(item, str) and self._is_name(text):
                     resolved.append((text.lower(), self.entries[text.lower()]))
                 elif resolved and isinstance(paths := resolved[-1][1], list):
@@ -38,23 +38,25 @@ class Catalog:
                     resolved.append((None, [text]))
         if not resolved:
             raise ValueError("No dataset is named: the list is empty.")
-        return [(name, Entry(shards=tuple(what)) if isinstance(what, list) else what) for name, what in resolved]
+        return [
+            (name, RegistryEntry(shards=tuple(what)) if isinstance(what, list) else what) for name, what in resolved
+        ]
 
-    def plain_entries(self, wanted: PathLike | Iterable[PathLike]) -> list[Entry]:
+    def plain_entries(self, wanted: PathLike | Iterable[PathLike]) -> list[RegistryEntry]:
         """The entries that hold shards, each once: a mix stands for those that it names."""
         return [entry for entry in self._entries_within(wanted) if not entry.mix]
 
     def takes_whole_shards(self, wanted: PathLike | Iterable[PathLike]) -> bool:
         return not any(entry.subset or entry.join or entry.where for entry in self._entries_within(wanted))
 
-    def _entries_within(self, wanted: PathLike | Iterable[PathLike]) -> list[Entry]:
+    def _entries_within(self, wanted: PathLike | Iterable[PathLike]) -> list[RegistryEntry]:
         waiting = [entry for _, entry in self.resolve(wanted)]
         for entry in waiting:
             parts = self.resolve(entry.mix.names) if entry.mix else ()
             waiting += [part for _, part in parts if part not in waiting]
         return waiting
 
-    def locations(self, entry: Entry) -> list[Location]:
+    def locations(self, entry: RegistryEntry) -> list[Location]:
         if entry.subset:
             raise ConfigError(f"{entry.subset} is a subset, and this works on whole shards.", "Name those instead.")
         base = join(self.root, entry.root or "")
@@ -62,7 +64,7 @@ class Catalog:
         locations = [parse_location(join(base, text), self.storage_options) for text in texts]
         return sharing_listings(_merged(locations))
 
-    def is_remote(self, entry: Entry) -> bool:
+    def is_remote(self, entry: RegistryEntry) -> bool:
         """Whether any of its own shards may be behind a URL."""
         base = join(self.root, entry.root or "")
         return any(is_url(join(base, pattern)) for pattern in entry.shards or [""])

@@ -41,7 +41,7 @@ class Join:
 
 
 @dataclass(frozen=True)
-class Entry:
+class RegistryEntry:
     root: str | None = None
     shards: tuple[str, ...] | None = None
     length: int | None = None
@@ -73,9 +73,9 @@ def is_subset_name(text: str) -> bool:
     return text.partition("?")[0].endswith(".subset")
 
 
-def load_registry(path: str | os.PathLike[str] | None = None) -> dict[str, Entry]:
+def load_registry(path: str | os.PathLike[str] | None = None) -> dict[str, RegistryEntry]:
     """Entries by lower-case name. The user's keys replace those of a built-in entry one by one."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, RegistryEntry] = {}
     _add(entries, _BUILT_IN.read_text("utf-8"), "the built-in registry")
     if path := path or os.environ.get("STREAMDATA_REGISTRY"):
         try:
@@ -111,11 +111,11 @@ class _TextLoader(yaml.SafeLoader):
         node.value = list({str(key.value).lower(): (key, value) for key, value in node.value}.values())
 
 
-def _add(entries: dict[str, Entry], text: str, shown: str) -> None:
+def _add(entries: dict[str, RegistryEntry], text: str, shown: str) -> None:
     document = _parse(text, shown)
     if isinstance(document.get("version"), str) and (version := document.pop("version")) != str(VERSION):
         raise ConfigError(f"{shown} has version {version}, and this release reads {VERSION}.", "Upgrade streamdata.")
-    known = [field.name for field in fields(Entry)]
+    known = [field.name for field in fields(RegistryEntry)]
     for name, keys in document.items():
         name, where = str(name).lower(), f"{shown}, in {name}"
         if not isinstance(keys, dict):
@@ -125,9 +125,9 @@ def _add(entries: dict[str, Entry], text: str, shown: str) -> None:
             if (key := str(key).lower()) not in known:
                 raise ConfigError(f"{where}: there is no key {key!r}. {suggest(key, known)}")
             changes[key] = None if value is None else _READERS.get(key, _text)(value, f"{where}.{key}")
-        base = entries.get(name, Entry()) if not changes.get("mix") else Entry()
+        base = entries.get(name, RegistryEntry()) if not changes.get("mix") else RegistryEntry()
         entry = entries[name] = replace(base, **changes)
-        if entry.mix and entry != Entry(mix=entry.mix, length=entry.length, join=entry.join, where=entry.where):
+        if entry.mix and entry != RegistryEntry(mix=entry.mix, length=entry.length, join=entry.join, where=entry.where):
             raise ConfigError(
                 f"{where}: a mix takes only length, join and where. Give the other keys to the entries that it names."
             )

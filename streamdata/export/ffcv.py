@@ -27,6 +27,7 @@ from streamdata.imaging import kernel
 from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.files import write_output
 from streamdata.workers.children import errors_fit_to_send, prepare_worker, start_context
+from streamdata.workers.inherited import Inherited
 
 Chunk = list[tuple[int, Any]]  # Tasks, each with its place in the export.
 Results = list[Encoded | BadSample]
@@ -154,7 +155,8 @@ def _encode_all(
     if not workers:
         results = (work(chunk) for chunk in chunks)
     elif feed.runs_python:
-        pool = ProcessPoolExecutor(workers, start_context({"The dataset": feed.load}), _start_worker, (work,))
+        context = start_context({"The dataset": feed.load})
+        pool = ProcessPoolExecutor(workers, context, _start_worker, (Inherited.from_this_process(), work))
         results = map_in_order(pool, _work, chunks, workers + 1)
     else:
         results = map_in_order(ThreadPoolExecutor(workers, "streamdata-export"), work, chunks, workers + 1)
@@ -177,9 +179,9 @@ def _encode_chunk(load: Callable[[list[Any]], Iterable[Loaded]], encoder: Encode
 _worker: dict[str, Callable[[Chunk], Results]] = {}
 
 
-def _start_worker(work: Callable[[Chunk], Results]) -> None:
+def _start_worker(inherited: Inherited, work: Callable[[Chunk], Results]) -> None:
     """The dataset is sent once, not with each chunk."""
-    prepare_worker()
+    prepare_worker(inherited)
     _worker["work"] = work
 
 

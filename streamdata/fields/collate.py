@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from streamdata.fields.containers import map_leaves
 from streamdata.imaging.patches import SequenceLength
 
 StackTensors = Callable[[list[torch.Tensor]], torch.Tensor]
@@ -53,22 +52,6 @@ def squeezed(tokens: Any) -> Any:
     if isinstance(tokens, Mapping):
         return {key: squeezed(value) for key, value in tokens.items()}
     return tokens
-
-
-def emptied(batch: Any, rows: int) -> Any:
-    """A batch of no samples, in the shape of this one. Whatever has the length `rows` is taken for its rows."""
-
-    def has_rows(value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return len(value) == rows
-        return isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == (rows,)
-
-    return map_leaves(lambda value: value[:0], batch, has_rows)
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
-    """Returns a batch of the same types, with what `function` makes of each tensor."""
-    return map_leaves(function, batch, torch.is_tensor)
 
 
 def _stack_arrays(values: list[Any], rule: Stacking, stack_tensors: StackTensors) -> Any:

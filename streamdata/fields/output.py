@@ -1,83 +1,188 @@
-"""One output of a batch, with nothing left to work out: how a sample's value for it is found and transformed."""
+"""An output of plain values: how it finds a sample's value, transforms it, and stacks a batch of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from streamdata.errors import MissingFieldError, SampleError
-from streamdata.fields.collate import Stacking, squeezed, stack
+from streamdata.datasets.reading import Record
+from streamdata.errors import MissingFieldError, SampleError, add_note
+from streamdata.fields.choosing import choose
+from streamdata.fields.collate import Stacking, StackTensors, squeezed, stack
 from streamdata.fields.field import Transform
+from streamdata.fields.part import Column, Part
 from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.extensions import IMAGE_EXTENSIONS, kind_of
-from streamdata.formats.sources import Source, name_of
-from streamdata.imaging.transform import ImageTransform
-from streamdata.order.hashing import Ints, Purpose, Words, hash_words, uniform
+from streamdata.formats.sources import FieldSource, name_of
+from streamdata.imaging.formats import Format
+from streamdata.order.hashing import Purpose, Words, hash_words, uniform
+from streamdata.schedule.schedule import BatchingRule
+from streamdata.schedule.spec import BatchSpec
+from streamdata.workers.seeding import Seeding
+
+COMPUTED_SOURCES = ("key", "index", "crop")
+
+_LISTED_SOURCES = ("image", "text", "texts", "key")
+_EMPTY_SHAPES: dict[FieldSource, tuple[int, ...]] = {"label": (0,), "index": (0,), "crop": (0, 7)}
+
+
+class SourceValues:
+    """Gives the value of any source for each row of a part. The outputs of one image all get the same values."""
+
+    def __init__(self, part: Part, records: Sequence[Record], stored_sources: Sequence[FieldSource]) -> None:
+        self._part = part
+        self._records = records
+        self._stored_sources = stored_sources
+        self._images: dict[FieldSource, list[Any]] = {}
+
+    def of(self, source: FieldSource, *, is_optional: bool = False) -> list[Any]:
+        """Returns the values, and marks the rows that have none as bad. An optional source may be absent."""
+        if source == "key":
+            return list(self._part.keys)
+        if source == "index":
+            return self._part.spec.samples.tolist()
+        values: list[Any] = [None] * len(self._records)
+        if source == "crop":  # The kernel fills it in.
+            return values
+        number = self._stored_sources.index(source)
+        for row, record in enumerate(self._records):
+            try:
+                values[row] = record.value(number, source)
+            except SampleError as error:
+                if not (is_optional and isinstance(error, MissingFieldError)):
+                    self._part.fail(row, error)
+        return values
+
+    def images_of(self, source: FieldSource) -> list[Any]:
+        if source not in self._images:
+            self._images[source] = self.of(source)
+        return list(self._images[source])
 
 
 @dataclass(frozen=True)
 class Output:
+    """One column of a batch, with nothing left to work out. `KernelOutput` is the other kind."""
+
+    number: int  # Of its column.
     name: str  # For messages, and for `like`.
-    sources: tuple[Source, ...]
+    sources: tuple[FieldSource, ...]
     weights: tuple[float, ...] | None  # Those of a `OneOf`.
-    transform: Transform | None
+    transform: Transform | None  # The user's Python code.
     stream: tuple[Purpose, int]  # Of its random numbers.
     stacking: Stacking
+    exif_orientation: bool
+    has_hooks: bool  # Whether a `sample_transform` or `collate_fn` is given its values.
 
     @property
-    def image_transform(self) -> ImageTransform | None:
-        """The transform, if the kernel can run it. A subclass that overrides the call is a user's callable."""
-        transform = self.transform
-        if isinstance(transform, ImageTransform) and type(transform).__call__ is ImageTransform.__call__:
-            return transform
-        return None
-
-    @property
-    def python_transform(self) -> Transform | None:
-        """The user's own code."""
-        if self.image_transform:
-            return self.image_transform.then
-        return self.transform
+    def reaches_users_code(self) -> bool:
+        """Tells whether the values go through the stage that runs the user's code."""
+        return self.has_hooks or self.transform is not None
 
     @property
     def holds_images(self) -> bool:
-        """As far as can be told before reading."""
-        return self.image_transform is not None or any(is_image_source(name_of(source)) for source in self.sources)
+        """Tells whether the values are images, as far as that is known before reading."""
+        return any(is_image_source(name_of(source)) for source in self.sources)
 
-    def keys(self, seed: int, epoch: int, positions: Ints) -> Words:
-        """Of the random numbers at each position."""
+    @property
+    def has_known_shape(self) -> bool:
+        """Tells whether `empty_batch` is right, so that no sample has to be loaded to learn the batch's shape."""
+        is_named = self.sources[0] in _LISTED_SOURCES or self.sources[0] in _EMPTY_SHAPES
+        return is_named and not self.weights and not self.reaches_users_code
+
+    def batching_rule(self) -> BatchingRule | None:
+        """Returns the rule by which this output needs samples to be put into batches, if it needs one."""
+        return None
+
+    def pixel_format(self, spec: BatchSpec | None) -> Format | None:
+        """Returns the format of `Column.pixels`, if this output has any. Without a spec, it is the largest."""
+        return None
+
+    def device_format(self, spec: BatchSpec) -> Format | None:
+        """Returns what the images become on the device, if they travel there as uint8."""
+        return None
+
+    def random_keys(self, spec: BatchSpec) -> Words:
+        """Returns the key of this output's random numbers for each row."""
         purpose, number = self.stream
-        return hash_words(purpose, seed, epoch, number, positions)
+        return hash_words(purpose, spec.seed, spec.epoch, number, spec.positions)
 
-    def choice_draws(self, keys: Words) -> list[list[float]]:
-        """For each position, what `choose` needs."""
-        return uniform(hash_words(Purpose.CHOICE, keys), 2).tolist()
+    def find_values(self, part: Part, found: SourceValues) -> None:
+        """Fills this output's column with its source's values. Images stay encoded."""
+        if self.weights:
+            values = self._chosen_values(part, found, self.weights)
+        elif self.holds_images:
+            values = found.images_of(self.sources[0])
+        else:
+            values = found.of(self.sources[0])
+        part.columns[self.number].values = values
 
-    def choose(self, values: Sequence[Any], draws: Sequence[float]) -> Any:
-        """Takes the value of each source of a `OneOf`, or None where the sample lacks it."""
-        assert self.weights
-        usable = []
-        for value, weight in zip(values, self.weights):
-            if _is_captions(value):
-                value = _one_caption(value, draws[1])
-            if not _is_empty(value):
-                usable.append((value, weight))
-        if not usable:
-            names = [name_of(source) for source in self.sources]
-            if all(value is None for value in values):
-                raise MissingFieldError(*names)
-            raise SampleError(f"its {' or '.join(names)} is empty")
+    def finish_decoding(self, part: Part) -> None:
+        """Decodes the column's images. Those for the user's code wait, so that only one is held at full size."""
+        if self.reaches_users_code:
+            return
+        values = part.columns[self.number].values
+        for row, value in enumerate(values):
+            if isinstance(value, EncodedImage):
+                values[row] = self._decoded(value, part, row)
 
-        remaining = draws[0] * sum(weight for _, weight in usable)
-        for value, weight in usable:
-            remaining -= weight
-            if remaining < 0:
-                return value
-        return usable[int(draws[0] * len(usable))][0]  # All have the weight 0.
+    def input_at(self, part: Part, row: int, decoded: dict[int, Any]) -> Any:
+        """Returns a row's value as the user's code gets it. `decoded` shares the row's images between outputs."""
+        value = part.columns[self.number].values[row]
+        if not isinstance(value, EncodedImage):
+            return value
+        if id(value) in decoded:  # A transform may draw on its image, so each view has its own.
+            return decoded[id(value)].copy()
+        with part.usage.timing("decode", out_of="transform"):
+            decoded[id(value)] = self._decoded(value, part, row)
+        return decoded[id(value)]
 
-    def apply(self, transform: Callable[[Any], Any], value: Any) -> Any:
+    def transformed(self, value: Any, key: int, seeding: Seeding) -> Any:
+        """Calls the user's transform on one value, with the generators seeded by `key`."""
+        if self.transform is None:
+            return value
+        try:
+            return seeding.call(key, self._apply, self.transform, value)
+        except Exception as error:
+            add_note(error, f"Raised by the {self.name} transform")
+            raise
+
+    def collate(self, column: Column, spec: BatchSpec, stack_tensors: StackTensors) -> Any:
+        """Returns the column as the caller gets it."""
+        return stack(column.values, self.stacking, stack_tensors)
+
+    def empty_batch(self, spec: BatchSpec) -> Any:
+        """Returns what stands for this output in a batch of no samples."""
+        shape = _EMPTY_SHAPES.get(self.sources[0])
+        if shape is None:
+            return []
+        return torch.empty(shape, dtype=torch.int64, device="cpu")
+
+    def _chosen_values(self, part: Part, found: SourceValues, weights: Sequence[float]) -> list[Any]:
+        alternatives = []
+        for source in self.sources:
+            values = found.of(source, is_optional=True)
+            if any(value is not None for value in values):
+                part.sources_seen.add(source)
+            alternatives.append(values)
+
+        draws = uniform(hash_words(Purpose.CHOICE, self.random_keys(part.spec)), 2).tolist()
+        chosen: list[Any] = [None] * len(part)
+        for row, own in enumerate(zip(*alternatives)):
+            try:
+                chosen[row] = choose(self.sources, own, weights, draws[row])
+            except SampleError as error:
+                part.fail(row, error)
+        return chosen
+
+    def _decoded(self, image: EncodedImage, part: Part, row: int) -> Any:
+        try:
+            return image.decode(exif_orientation=self.exif_orientation)
+        except SampleError as error:
+            part.fail(row, error, is_by_chance=self.weights is not None)
+            return None
+
+    def _apply(self, transform: Transform, value: Any) -> Any:
         """A tokenizer is called on each caption, and gives a batch of one."""
         if isinstance(value, str):
             return squeezed(transform(value))
@@ -86,41 +191,6 @@ class Output:
             return stack(results, Stacking(dicts=True))
         return transform(value)
 
-    def as_image(self, value: Any) -> Any:
-        """What the kernel takes."""
-        if isinstance(value, EncodedImage):
-            return value.stored
-        if isinstance(value, bytes):  # A member whose extension we do not know.
-            return value
-        if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] == (3,) and value.size:
-            return np.ascontiguousarray(value)
-        kind = type(value).__name__
-        if isinstance(value, np.ndarray | torch.Tensor):
-            kind = f"{value.dtype} array of shape {tuple(value.shape)}"
-        raise TypeError(
-            f"The field {self.name!r} has an ImageTransform, and its value is a {kind}.\n"
-            "That takes an image file, or uint8 pixels of height × width × 3."
-        )
-
 
 def is_image_source(name: str) -> bool:
     return name == "image" or (name.startswith(".") and ":" not in name and kind_of(name) in IMAGE_EXTENSIONS)
-
-
-def _is_captions(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
-
-
-def _one_caption(captions: list[str], draw: float) -> str:
-    filled = [caption for caption in captions if caption.strip()]
-    return filled[int(draw * len(filled))] if filled else ""
-
-
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    if isinstance(value, EncodedImage):
-        return not len(value.stored)
-    if isinstance(value, bytes | list | dict):
-        return not value
-    return value is None

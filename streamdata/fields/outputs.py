@@ -2,24 +2,28 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from streamdata.datasets.blend import Blend
 from streamdata.errors import suggest
 from streamdata.fields.collate import Stacking, StackTensors, stack
 from streamdata.fields.field import Field, OneOf, Transform
-from streamdata.fields.output import Output, is_image_source
+from streamdata.fields.kernel_output import KernelOutput, runs_in_kernel
+from streamdata.fields.output import COMPUTED_SOURCES, Output, is_image_source
 from streamdata.formats.extensions import CAPTION_EXTENSIONS, kind_of
-from streamdata.formats.sources import NAMED_SOURCES, Decoded, Source
+from streamdata.formats.sources import NAMED_SOURCES, Decoded, FieldSource
+from streamdata.imaging.formats import Format
 from streamdata.order.hashing import Purpose
+from streamdata.schedule.schedule import BatchingRule
+from streamdata.schedule.spec import BatchSpec
 from streamdata.storage.files import digest
 
 Asked = str | Field | OneOf
 Fields = Asked | Sequence[Asked] | Mapping[str, Asked]
 ImageTransforms = Transform | Sequence[Transform | None] | None
 
-COMPUTED_SOURCES = ("key", "index", "crop")
 _MOST_VIEWS = 64  # As many as the kernel makes of one image.
 
 
@@ -32,23 +36,28 @@ class _Item:
     has_views: bool = False
 
 
+@dataclass(frozen=True)
+class OutputOptions:
+    """The loader's options that bear on every output."""
+
+    image_transform: ImageTransforms
+    text_transform: Transform | None
+    exif_orientation: bool
+    has_hooks: bool  # Whether there is a `sample_transform` or a `collate_fn`.
+    has_device: bool
+
+
 class Outputs(Sequence[Output]):
-    def __init__(
-        self,
-        fields: Fields,
-        image_transform: ImageTransforms,
-        text_transform: Transform | None,
-        columns: Callable[[], Collection[str]],
-        typed_members: Collection[str],
-    ) -> None:
-        """`columns` gives the bare names that the dataset has. It is called only if a field may be one."""
+    def __init__(self, fields: Fields, blend: Blend, options: OutputOptions) -> None:
         self._is_dict = isinstance(fields, Mapping)
         self._is_single = isinstance(fields, Asked)
-        builder = _Builder(image_transform, text_transform, columns)
-        builder.has_stored_crop = "crop" in typed_members
+        builder = _Builder(blend, options)
         self._items = [builder.add(name, asked) for name, asked in _named(fields)]
         self._outputs = builder.finish(self._items)
-        self.crop_view = builder.crop_view  # The output that the source `crop` describes, if that is asked for.
+        self.in_kernel = [output for output in self._outputs if isinstance(output, KernelOutput)]
+        self.for_users_code = [output for output in self._outputs if output.reaches_users_code]
+        named = dict.fromkeys(source for output in self._outputs for source in output.sources)
+        self.stored_sources = tuple(source for source in named if source not in COMPUTED_SOURCES)
 
     def __len__(self) -> int:
         return len(self._outputs)
@@ -59,8 +68,25 @@ class Outputs(Sequence[Output]):
     def __iter__(self) -> Any:
         return iter(self._outputs)
 
+    def batching_rule(self) -> BatchingRule:
+        """Returns the rule of the first output that needs one, or else the plain rule."""
+        for output in self._outputs:
+            rule = output.batching_rule()
+            if rule is not None:
+                return rule
+        return BatchingRule()
+
+    def device_formats(self, spec: BatchSpec) -> dict[int, Format]:
+        """Returns what each column that travels as uint8 becomes on the device, by the column's number."""
+        formats = {}
+        for output in self._outputs:
+            format = output.device_format(spec)
+            if format is not None:
+                formats[output.number] = format
+        return formats
+
     def arrange(self, values: Sequence[Any]) -> Any:
-        """A sample or a batch in the shape of `fields`. Views stand side by side in a tuple, or as a list in a dict."""
+        """Puts a value for each output into the shape of `fields`. In a dict, an image's views make a list."""
         if self._is_dict:
             arranged = {}
             for item in self._items:
@@ -72,13 +98,13 @@ class Outputs(Sequence[Output]):
             return flat[0]
         return flat
 
-    def collate(self, samples: list[Any], stack_tensors: StackTensors) -> Any:
+    def stack_samples(self, samples: list[Any], stack_tensors: StackTensors) -> Any:
         """Stacks what `sample_transform` made. A part that kept its name or place is stacked as it would have been."""
         usual = self.arrange([replace(output.stacking, numbers=True) for output in self._outputs])
         return _stack_like(samples, usual, stack_tensors)
 
     def place_of(self, source: str) -> int | None:
-        """Where the first output with this source is, in a batch that is a tuple."""
+        """Returns where the first output with this source is in a batch, if a batch is a tuple."""
         if not self._is_dict:
             in_order = [self._outputs[number] for item in self._items for number in item.outputs]
             for place, output in enumerate(in_order):
@@ -88,25 +114,22 @@ class Outputs(Sequence[Output]):
 
 
 class _Builder:
-    def __init__(
-        self, image_transform: ImageTransforms, text_transform: Transform | None, columns: Callable[[], Collection[str]]
-    ) -> None:
-        self._has_views = isinstance(image_transform, list | tuple)
-        self._views: list[Any] = (
-            list(image_transform) if isinstance(image_transform, list | tuple) else [image_transform]
-        )
-        self._text_transform = text_transform
-        self._columns = columns
+    def __init__(self, blend: Blend, options: OutputOptions) -> None:
+        self._blend = blend
+        self._options = options
+        self._has_views = False
+        self._views: list[Any] = [options.image_transform]
+        if isinstance(options.image_transform, list | tuple):
+            self._has_views = True
+            self._views = list(options.image_transform)
         self._outputs: list[Output] = []
         self._likes: dict[int, str] = {}
         self._by_bare_name: dict[str, _Item] = {}
         self._streams_taken: Counter[str] = Counter()
         self._arguments_used: set[str] = set()
-        self.crop_view: int | None = None
-        self.has_stored_crop = False  # An FFCV or Parquet file's own field of that name comes before ours.
         if not 1 <= len(self._views) <= _MOST_VIEWS:
             raise ValueError(f"There must be from 1 to {_MOST_VIEWS} image transforms.")
-        for transform in (*self._views, text_transform):
+        for transform in (*self._views, options.text_transform):
             if not (transform is None or callable(transform)):
                 raise TypeError(f"A transform must be callable, and {transform!r} is not.")
 
@@ -114,21 +137,12 @@ class _Builder:
         if isinstance(asked, str) and asked in self._by_bare_name:  # One value under two names.
             return replace(self._by_bare_name[asked], name=name)
         field = asked if isinstance(asked, Field) else Field(asked)
-        names = _sources_of(field)
         transforms, has_views = self._transforms_for(field)
         first = len(self._outputs)
         for transform in transforms:
             if field.like is not None:
                 self._likes[len(self._outputs)] = field.like
-            output = Output(
-                name=name,
-                sources=tuple(self._source(one, is_bare=isinstance(asked, str)) for one in names),
-                weights=field.source.weights if isinstance(field.source, OneOf) else None,
-                transform=transform,
-                stream=self._stream(name, field),
-                stacking=_stacking(asked, transform),
-            )
-            self._outputs.append(output)
+            self._outputs.append(self._output(name, asked, field, transform))
         item = _Item(name, range(first, len(self._outputs)), has_views)
         if isinstance(asked, str):
             self._by_bare_name[asked] = item
@@ -137,52 +151,71 @@ class _Builder:
     def finish(self, items: list[_Item]) -> list[Output]:
         if not items:
             raise ValueError("There must be at least one field.")
-        if sum(output.image_transform is not None for output in self._outputs) > _MOST_VIEWS:
+        if sum(isinstance(output, KernelOutput) for output in self._outputs) > _MOST_VIEWS:
             raise ValueError(f"There can be at most {_MOST_VIEWS} image transforms.")
         if any(view is not None for view in self._views):
             self._check_used("image_transform", "'image'", is_image_source)
-        if self._text_transform is not None:
+        if self._options.text_transform is not None:
             self._check_used("text_transform", "'text' and 'texts'", _may_be_text)
-        if any(output.sources == ("crop",) for output in self._outputs):
-            self.crop_view = self._first_view()
+        crop_columns = tuple(output.number for output in self._outputs if output.sources == ("crop",))
+        if crop_columns:
+            view = self._first_view()
+            self._outputs[view.number] = replace(view, crop_columns=crop_columns)
         first_outputs = {item.name: item.outputs[0] for item in reversed(items)}
         for number in self._likes:
             leader = self._outputs[self._leader_of(number, first_outputs)]
             self._outputs[number] = replace(self._outputs[number], stream=leader.stream)
         return self._outputs
 
+    def _output(self, name: str, asked: Asked, field: Field, transform: Transform | None) -> Output:
+        plain = Output(
+            number=len(self._outputs),
+            name=name,
+            sources=tuple(self._source(one, is_bare=isinstance(asked, str)) for one in _sources_of(field)),
+            weights=field.source.weights if isinstance(field.source, OneOf) else None,
+            transform=transform,
+            stream=self._stream(name, field),
+            stacking=_stacking(asked, transform),
+            exif_orientation=self._options.exif_orientation,
+            has_hooks=self._options.has_hooks,
+        )
+        if not runs_in_kernel(transform):
+            return plain
+        after_kernel = replace(plain, transform=transform.then)
+        return KernelOutput(**vars(after_kernel), image_transform=transform, has_device=self._options.has_device)
+
     def _transforms_for(self, field: Field) -> tuple[list[Transform | None], bool]:
-        """The field's own, or else the loader's for its kind of source. Also says whether they are views."""
+        """Returns the field's own transform, or else the loader's for its source, and whether those are views."""
         names = _sources_of(field)
         if field.transform is None and "image" in names:
             self._arguments_used.add("image_transform")
             return self._views, self._has_views
         if field.transform is None and ("text" in names or "texts" in names):
             self._arguments_used.add("text_transform")
-            return [self._text_transform], False
+            return [self._options.text_transform], False
         return [field.transform], False
 
-    def _source(self, name: str, *, is_bare: bool) -> Source:
+    def _source(self, name: str, *, is_bare: bool) -> FieldSource:
         if name.startswith("."):
             return name if is_bare or ":" in name else Decoded(name)
-        if name == "crop" and self.has_stored_crop:
-            return ".crop"
+        if name == "crop" and name in self._blend.typed_members():
+            return ".crop"  # An FFCV or Parquet file's own field of that name comes before ours.
         known = (*NAMED_SOURCES, *COMPUTED_SOURCES)
-        if name not in known and name not in self._columns():
-            advice = suggest(name, [*known, *self._columns()])
+        if name not in known and name not in self._blend.bare_names():
+            advice = suggest(name, [*known, *self._blend.bare_names()])
             raise ValueError(f"There is no field {name!r}. {advice} A member needs a dot: '.json'.")
         return name
 
     def _stream(self, name: str, field: Field) -> tuple[Purpose, int]:
-        """Saved states rely on those of images and captions. Others go by name, so that a new field moves none."""
+        """Returns which random numbers an output gets. Saved states rely on them, so a new field must move none."""
         kind = field.source if field.source in ("image", "text", "texts") else f"field {name}"
-        turn = self._streams_taken[str(kind)]
+        earlier = self._streams_taken[str(kind)]
         self._streams_taken[str(kind)] += 1
         if kind == "image":
-            return Purpose.IMAGE, turn
+            return Purpose.IMAGE, earlier
         if kind in ("text", "texts"):
-            return Purpose.TEXT, turn
-        return Purpose.FIELD, int(digest(name, turn)[:16], 16)
+            return Purpose.TEXT, earlier
+        return Purpose.FIELD, int(digest(name, earlier)[:16], 16)
 
     def _check_used(self, argument: str, served: str, may_be_meant: Callable[[str], bool]) -> None:
         if argument in self._arguments_used:
@@ -195,13 +228,13 @@ class _Builder:
                 raise ValueError(f"{problem}.\nGive the transform to its field: Field({name!r}, transform).")
         warnings.warn(f"{problem}, so it is not used.", stacklevel=5)
 
-    def _first_view(self) -> int:
+    def _first_view(self) -> KernelOutput:
         for output in self._outputs:
             if "crop" in output.sources and output.weights:
                 raise ValueError("OneOf cannot draw the field 'crop'.")
-        for number, output in enumerate(self._outputs):
-            if output.image_transform:
-                return number
+        for output in self._outputs:
+            if isinstance(output, KernelOutput):
+                return output
             if output.holds_images and output.transform:
                 break
         raise ValueError(

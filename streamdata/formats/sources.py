@@ -48,7 +48,7 @@ class Decoded(NamedTuple):
     extension: str
 
 
-Source = str | Decoded
+FieldSource = str | Decoded
 
 
 class Lookup(NamedTuple):
@@ -58,12 +58,12 @@ class Lookup(NamedTuple):
     readers: tuple[tuple[int, Decoder] | None, ...]  # For each source: which of `members`, and how. None if absent.
 
 
-def name_of(source: Source) -> str:
+def name_of(source: FieldSource) -> str:
     return source.extension if isinstance(source, Decoded) else source
 
 
 @lru_cache(maxsize=4096)
-def look_up(sources: tuple[Source, ...], members: tuple[str, ...], places: Places) -> Lookup:
+def look_up(sources: tuple[FieldSource, ...], members: tuple[str, ...], places: Places) -> Lookup:
     if sources == EVERY_MEMBER:
         return Lookup(tuple(range(len(members))), ())
     to_read: list[int] = []
@@ -98,7 +98,7 @@ def convert(source: str, value: Any, key: str = "") -> Any:
     return captions[0]
 
 
-def _find(source: Source, members: tuple[str, ...], places: Places) -> tuple[int, Decoder] | None:
+def _find(source: FieldSource, members: tuple[str, ...], places: Places) -> tuple[int, Decoder] | None:
     if source in NAMED_SOURCES:
         return _find_named(str(source), members, places)
     name = name_of(source)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from streamdata.errors import whole_number
 from streamdata.imaging import operations, settings
 from streamdata.imaging.geometry import Sizes
-from streamdata.imaging.operations import LARGEST_ARGUMENT, LARGEST_BLUR, ROW_LENGTH, Kind, Operations, Row
+from streamdata.imaging.operations import LARGEST_ARGUMENT, LARGEST_BLUR, ROW_LENGTH, Kind, OperationRow, Operations
 
 Draws = NDArray[np.float64]  # For each image, a row of numbers in [0, 1).
 Interval = tuple[float, float]
@@ -277,7 +277,7 @@ class RandAugment(Augmentation):
 
 
 @lru_cache(maxsize=4096)
-def rand_augment_row(name: str, strength: float, width: int, height: int) -> Row:
+def rand_augment_row(name: str, strength: float, width: int, height: int) -> OperationRow:
     """One of RandAugment's operations, at a strength from -1 to 1."""
     if name in ENHANCEMENTS:
         return operations.row(ENHANCEMENTS[name], 1 + 0.9 * strength)

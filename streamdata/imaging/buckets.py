@@ -51,6 +51,11 @@ class AspectBuckets:
             settings.set_frozen(self, sizes=tuple(_checked_shape(size) for size in self.sizes))
             if not self.sizes:
                 raise ValueError("sizes is empty, so there is no bucket. Give at least one (height, width).")
+        elif self._widths() and self._widths()[-1] > settings.LARGEST_SIZE:
+            raise ValueError(
+                f"A side is at most {settings.LARGEST_SIZE:,}, and these settings give buckets that are "
+                f"{self._widths()[-1]:,} wide. Lower max_side or area."
+            )
         if not self.shapes:
             raise ValueError(
                 f"There is no bucket: no two multiples of step={self.step} from min_side={self.min_side} to "
@@ -70,10 +75,13 @@ class AspectBuckets:
         # Rounded, so that the last bit of a processor's `exp` cannot make two ranks differ over a tie.
         return shapes[np.argmax(kept.mean(axis=0).round(9))]
 
+    def _widths(self) -> range:
+        first = -(-self.min_side // self.step) * self.step
+        return range(first, min(self.max_side, self.area // first) + 1, self.step)
+
     def _by_rule(self) -> set[Shape]:
         shapes = set()
-        first = -(-self.min_side // self.step) * self.step
-        for width in range(first, min(self.max_side, self.area // first) + 1, self.step):
+        for width in self._widths():
             height = min(self.area // width, self.max_side) // self.step * self.step
             shapes.add((height, width))
             shapes.add((width, height))

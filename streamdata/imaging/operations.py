@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from streamdata.imaging.geometry import Interpolation
 
 Operations = NDArray[np.float64]
-Row = tuple[float, ...]
+OperationRow = tuple[float, ...]
 
 ROW_LENGTH = 11
 LARGEST_ARGUMENT = 2**24
@@ -41,7 +41,7 @@ class Kind(IntEnum):
     ERASE = 14  # Left, top, width, height, three normalised values, and a seed that, unless 0, asks for noise.
 
 
-def row(kind: Kind, *arguments: float) -> Row:
+def row(kind: Kind, *arguments: float) -> OperationRow:
     return (kind, *arguments) + (0.0,) * (ROW_LENGTH - 1 - len(arguments))
 
 
@@ -54,7 +54,7 @@ def where(applies: NDArray[np.bool_], kind: Kind, *arguments: ArrayLike) -> Oper
     return steps
 
 
-def warp_matrix(name: str, amount: float, width: int, height: int) -> Row:
+def warp_matrix(name: str, amount: float, width: int, height: int) -> OperationRow:
     """Shears are slopes, translations are pixels, and a rotation is degrees against the clock."""
     if name == "ShearX":
         return (1, amount, 0, 0, 1, 0)
@@ -72,5 +72,7 @@ def warp_matrix(name: str, amount: float, width: int, height: int) -> Row:
     return (cos, sin, -cos * x - sin * y + x, -sin, cos, sin * x - cos * y + y)
 
 
-def warp(matrix: Row, interpolation: Interpolation = Interpolation.NEAREST, fill: Sequence[int] = (0, 0, 0)) -> Row:
+def warp(
+    matrix: OperationRow, interpolation: Interpolation = Interpolation.NEAREST, fill: Sequence[int] = (0, 0, 0)
+) -> OperationRow:
     return row(Kind.WARP, *matrix, interpolation, *fill)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+LARGEST_SIZE = 16_384  # Of a side of an output.
+
 
 def chance(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real):

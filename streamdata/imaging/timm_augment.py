@@ -13,7 +13,7 @@ import numpy as np
 from streamdata.imaging import operations
 from streamdata.imaging.augment import ENHANCEMENTS, Augmentation, Draws
 from streamdata.imaging.geometry import Interpolation, Sizes
-from streamdata.imaging.operations import ROW_LENGTH, Kind, Operations, Row
+from streamdata.imaging.operations import ROW_LENGTH, Kind, OperationRow, Operations
 
 NAMES = frozenset(
     (
@@ -61,7 +61,7 @@ class TimmRandAugment(Augmentation):
                 rows.append(self.row(name, self._noisy_magnitude(noise) / _FULL_MAGNITUDE, sign, interpolation, size))
         return np.array(rows, float).reshape(len(sizes), self.depth, ROW_LENGTH)
 
-    def row(self, name: str, level: float, sign: int, interpolation: Interpolation, size: list[int]) -> Row:
+    def row(self, name: str, level: float, sign: int, interpolation: Interpolation, size: list[int]) -> OperationRow:
         """One operation, at a `level` that is 1 at the full magnitude."""
         width, height = size
         warp_amounts = {

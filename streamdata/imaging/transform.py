@@ -19,11 +19,11 @@ from streamdata.imaging.crops import CenterCrop, Crop, RandomCrop, RandomResized
 from streamdata.imaging.formats import ELEMENTS, Format, Layout
 from streamdata.imaging.patches import Patches
 from streamdata.imaging.ramp import ResolutionRamp
+from streamdata.imaging.settings import LARGEST_SIZE
 from streamdata.imaging.views import View, ViewJob, render_views
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
-LARGEST_SIZE = 16_384
 INTERPOLATIONS = ("bicubic", "bilinear", "lanczos", "random")
 
 

@@ -1,4 +1,4 @@
-"""`Loader`: joins a dataset, a schedule, fields and an executor, and keeps the position."""
+"""`Loader`: joins a dataset, a cursor, schedules and a prefetcher."""
 
 import math
 import time
@@ -11,30 +11,34 @@ import torch
 
 from streamdata.batch.assembly import Batch
 from streamdata.batch.bad_samples import BadSample, BadSampleLog
-from streamdata.batch.stages import Job, Recipe
+from streamdata.batch.pools import WORKER_TYPES
+from streamdata.batch.stages import Recipe, Stages
 from streamdata.cluster import host
 from streamdata.datasets.dataset import Dataset, as_dataset, blend_of, with_blend
 from streamdata.datasets.identity import Identity, identify
 from streamdata.errors import DataError, suggest, warn, whole_number
 from streamdata.fields.field import Transform
-from streamdata.fields.outputs import Fields, ImageTransforms, Outputs
-from streamdata.formats.sources import Source, name_of
+from streamdata.fields.kernel_output import KernelOutput
+from streamdata.fields.outputs import Fields, ImageTransforms, OutputOptions, Outputs
+from streamdata.formats.sources import FieldSource, name_of
 from streamdata.imaging import kernel
 from streamdata.imaging.suggestion import suggest_conversion
-from streamdata.loading import collectives
+from streamdata.loading import gathering
+from streamdata.loading.gathering import NO_FILL, Delivery
 from streamdata.loading.stats import Stats
+from streamdata.loading.verifying import verify
 from streamdata.order.settings import Order
 from streamdata.order.steps import Steps
-from streamdata.prefetch.prefetcher import Executor, ExecutorSettings
-from streamdata.schedule.buckets.schedule import schedule_for
+from streamdata.prefetch.maker import WorkerSettings
+from streamdata.prefetch.prefetcher import Prefetcher
 from streamdata.schedule.ordering import resolve_order, resume_order
-from streamdata.schedule.schedule import Delivery, Pass, Point, Schedule
-from streamdata.state.cursor import Progress
-from streamdata.state.resuming import check_sorting, fit_state
-from streamdata.state.state import Bookmark, State
+from streamdata.schedule.schedule import Point, Schedule, ScheduleSettings
+from streamdata.state.cursor import Cursor, Pass
+from streamdata.state.resuming import fit_state
+from streamdata.state.state import SourcePosition, State
 
-_WORKER_TYPES = ("auto", "thread", "process")
-_FALSE_STARTS_TO_WARN_OF = 2  # One look at a batch before training is no mistake.
+_USUAL_WORKERS = 4
+_REPEATED_STARTS_TO_WARN_OF = 2  # One look at a batch before training is no mistake.
 _SAMPLES_TO_MISS_A_SOURCE = 10_000
 
 
@@ -68,7 +72,7 @@ class Loader:
         drop_last: By default, whether it shuffles. If set, bad samples are replaced, not left out.
         rank: By default from `torch.distributed`, else from the launcher's environment, else 0.
         world_size: Likewise, else 1.
-        num_workers: At most the usable cores. With 0, the caller does the work.
+        num_workers: At most this rank's share of the cores, and by default up to 4. With 0, the caller works.
         worker_type: "thread", "process", or "auto": threads for the kernel, and processes for Python code.
         persistent_workers: Whether workers outlive a pass, and begin the next one early, until `close()`.
         batches_ahead: How many batches are made before they are asked for.
@@ -98,7 +102,7 @@ class Loader:
         drop_last: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        num_workers: int = 4,
+        num_workers: int | None = None,
         worker_type: str = "auto",
         persistent_workers: bool = False,
         batches_ahead: int = 3,
@@ -115,21 +119,33 @@ class Loader:
         self._asked_rank = rank
         self._asked_world_size = world_size
         self._rank, self._world_size = host.rank_and_world(rank, world_size)
-        self._has_seen_group = _has_process_group()
+        self._has_seen_group = host.has_process_group()
         self._order = _as_order(shuffle)
         self._shuffle = resolve_order(self._order, blend, whole_number("seed", seed, None), self._world_size)
 
-        recipe = Recipe(
-            outputs=Outputs(fields, image_transform, text_transform, blend.bare_names, blend.typed_members()),
+        output_options = OutputOptions(
+            image_transform=image_transform,
+            text_transform=text_transform,
+            exif_orientation=bool(exif_orientation),
+            has_hooks=sample_transform is not None or collate_fn is not None,
+            has_device=device is not None,
+        )
+        self._recipe = Recipe(
+            outputs=Outputs(fields, blend, output_options),
             sample_transform=_checked_hook("sample_transform", sample_transform),
             collate_fn=_checked_hook("collate_fn", collate_fn),
-            exif_orientation=exif_orientation,
-            normalizes_on_device=device is not None,
         )
-        self._bucketing = recipe.bucketing
-        for output in recipe.outputs:
-            suggest_conversion(output.transform)
-        settings = ExecutorSettings(
+        self._rule = self._recipe.outputs.batching_rule()
+        self._unseen_sources: set[FieldSource] = set()
+        for output in self._recipe.outputs:
+            if not isinstance(output, KernelOutput):
+                suggest_conversion(output.transform)
+            if output.weights:
+                self._unseen_sources.update(output.sources)
+
+        if num_workers is None:
+            num_workers = min(_USUAL_WORKERS, host.allotted_cpus())
+        settings = WorkerSettings(
             batch_size=self._batch_size,
             num_workers=whole_number("num_workers", num_workers),
             worker_type=_checked_worker_type(worker_type),
@@ -140,15 +156,13 @@ class Loader:
             device=None if device is None else torch.device(device),
         )
         self._stats = Stats(has_workers=num_workers > 0)
-        self._executor = Executor(Job(blend, recipe), settings, self._stats.add_download)
+        self._prefetcher = Prefetcher(Stages(blend, self._recipe), settings, self._stats.add_download)
         self._bad_samples = BadSampleLog(max_bad_fraction)
-        self._progress = Progress()
+        self._cursor = Cursor(len(blend))
         self._identity: Identity | None = None
-        self._retired: tuple[Bookmark, ...] = ()
-        self._delivery: Delivery | None = None
-        self._is_delivering = False
-        self._has_warned_of_false_starts = False
-        self._unseen_sources = {source for output in recipe.outputs if output.weights for source in output.sources}
+        self._retired: tuple[SourcePosition, ...] = ()
+        self._delivery: Delivery | None = None  # Of the last epoch that was finished.
+        self._has_warned_of_repeats = False
 
     @property
     def dataset(self) -> Dataset:
@@ -160,29 +174,27 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """Within a loop, the epoch of the batch in hand. Outside one, the epoch that comes next."""
-        if self._is_delivering:
-            return self._progress.reached.epoch
-        return self._progress.next_start(len(self._dataset)).epoch
+        """Returns the epoch of the batch in hand, or outside a loop the epoch that comes next."""
+        return self._cursor.epoch
 
     @property
     def num_bad(self) -> int:
-        """How many bad samples this rank has met."""
+        """Returns how many bad samples this rank has met."""
         return self._bad_samples.count
 
     @property
     def bad_samples(self) -> list[BadSample]:
-        """This rank's last 1,000, each with `key` and `cause`."""
+        """Returns this rank's last 1,000 bad samples, each with `key` and `cause`."""
         return list(self._bad_samples.latest)
 
     @property
     def sampler(self) -> _Sampler:
-        """Only `set_epoch`, where Lightning and most training loops look for it."""
+        """Returns an object with `set_epoch`, since Lightning and most training loops look for that here."""
         return _Sampler(self._set_epoch_for_trainer, self)
 
     @property
     def batch_sampler(self) -> None:
-        """None. Lightning reads this from whatever has a `sampler`."""
+        """Returns None. Lightning reads this from whatever has a `sampler`."""
 
     if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
 
@@ -198,63 +210,80 @@ class Loader:
             return object.__getattribute__(self, name)
 
     def __len__(self) -> int:
-        """The batches in a full pass, on every rank."""
+        """Returns the number of batches in a full pass, which is the same on every rank."""
         return len(self._steps(start=0))
 
     def __iter__(self) -> Iterator[Any]:
-        """A generator, so the epoch is fixed by the first `next()`: Lightning calls `iter()` early, and twice."""
-        schedule = self._begin_pass()
-        if len(schedule):
-            self._warn_of_false_starts()
-            yield from self._batches(schedule, is_stream=False)
-        elif len(self._dataset) and not schedule.steps.start:
+        """Yields the batches of one pass. The first `next()` fixes its epoch, since Lightning calls `iter()` early."""
+        if len(self._dataset) and not len(self):
             warn(self._no_batches())
+        yield from self._batches(is_stream=False)
 
     def stream(self) -> Iterator[Any]:
-        """Batches without end, across epochs, with no pause between them.
+        """Yields batches without end, across epochs, with no pause between them.
 
-        The state follows it. A new stream goes on where the last was left, and one that is running
-        follows `load_state_dict` and `set_epoch`. Raises `DataError` if an epoch has no batches.
+        The state follows it. A new stream goes on where the last was left, and one that is running follows
+        `load_state_dict`, `seek` and `set_epoch`. Raises `DataError` if an epoch has no batches.
         """
         while True:
             if not len(self):
                 raise DataError(self._no_batches(), "Lower batch_size, or pass drop_last=False.")
-            schedule = self._begin_pass()
-            if len(schedule):
-                yield from self._batches(schedule, is_stream=True)
+            yield from self._batches(is_stream=True)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. Without this, epochs follow one another."""
-        self._progress.set_epoch(whole_number("epoch", epoch), len(self._dataset))
+        self._cursor.set_epoch(whole_number("epoch", epoch))
+
+    def seek(self, step: int, epoch: int | None = None) -> None:
+        """Makes the next pass start at `step` of `epoch`, which is by default `loader.epoch`.
+
+        Steps count from 0 in each epoch, and `len(loader)` is its end. No sample before the step is read. The state
+        moves too, and a running stream follows. Every rank must seek to the same step.
+
+        Raises `ValueError` for a step outside the epoch.
+        """
+        schedule, step_in_schedule = self._find_step(step, epoch, last=len(self))
+        self._cursor.seek(schedule.point_before(step_in_schedule))
+
+    def batch_at(self, step: int, epoch: int | None = None) -> Any:
+        """Returns this rank's batch at `step` of `epoch`, which is by default `loader.epoch`.
+
+        It is the batch that a pass gives there, with the same random numbers and stand-ins. It is made in the calling
+        thread. The loader does not move, and its `stats()` and `num_bad` stay as they are.
+
+        Raises `ValueError` for a step outside the epoch.
+        """
+        schedule, step_in_schedule = self._find_step(step, epoch, last=len(self) - 1)
+        schedule.by_range = True  # One batch is not worth the download of whole shards.
+        return self._recipe.arrange(self._prefetcher.make_one(schedule, step_in_schedule))
 
     def state_dict(self) -> dict[str, Any]:
-        """What has been delivered, as a few JSON values that are the same on every rank."""
+        """Returns what has been delivered, as a few JSON values that are the same on every rank."""
         self._follow_process_group()
-        return State(self._progress.reached, self._shuffle, self._identify(), self._retired).to_dict()
+        return State(self._cursor.reached, self._shuffle, self._identify(), self._retired).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_new_mix: bool = False) -> None:
-        """The next pass goes on from `state`, with its seed and order, on any layout of ranks and workers.
+        """Makes the next pass go on from `state`, with its seed and order, on any layout of ranks and workers.
 
         With `allow_new_mix`, the mix may have other shares, and more or fewer datasets. Each goes on from
         where it was. Raises `DataError` if the state is from other data, or from another kind of order.
         """
         self._follow_process_group()
         blend = blend_of(self._dataset)
-        fitted, restored = fit_state(State.from_dict(state), blend, self._order, allow_new_mix=allow_new_mix)
-        check_sorting(fitted.point, self._bucketing)
+        saved = State.from_dict(state)
+        fitted, restored = fit_state(saved, blend, self._order, self._rule, allow_new_mix=allow_new_mix)
         is_mid_epoch = 0 < fitted.point.samples_delivered < len(restored)
         self._shuffle = resume_order(fitted.shuffle, self._order, self._world_size, is_mid_epoch=is_mid_epoch)
         if restored is not blend:
             self._dataset = with_blend(self._dataset, restored)
-            self._executor = self._executor.with_blend(restored)
+            self._prefetcher = self._prefetcher.with_blend(restored)
         self._identity = fitted.data
         self._retired = fitted.retired
         self._delivery = None
-        self._is_delivering = False
-        self._progress.restore(fitted.point)
+        self._cursor.restore(fitted.point, len(restored))
 
     def stats(self) -> dict[str, float]:
-        """This rank's totals so far, as plain numbers for a logger.
+        """Returns this rank's totals so far, as plain numbers for a logger.
 
         They are `batches`, `samples`, `bad`, `bytes_read` and `bytes_downloaded`; `wait_seconds`, for which
         the caller waited; and the workers' seconds in each stage: `download_seconds`, `read_seconds`,
@@ -264,7 +293,7 @@ class Loader:
 
     def close(self) -> None:
         """Ends all workers, and any pass in progress. The position stays, and a later pass starts new workers."""
-        self._executor.close()
+        self._prefetcher.close()
 
     def __enter__(self) -> "Loader":
         return self
@@ -272,13 +301,24 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def gather(self, values: Any, group: Any = None) -> Any:
-        """All ranks' rows in dataset order. Every rank calls it after a full pass.
+    def gather(self, values: Any, group: Any = None, *, fill: Any = NO_FILL, drop_bad: bool = False) -> Any:
+        """Returns all ranks' rows in dataset order, so that row i is sample i's. Every rank calls it after a pass.
 
-        `values` is a tensor, array or list with a row for each sample, in the order delivered. Raises
-        `ValueError` on every rank if one has passed another number of rows.
+        Args:
+            values: A tensor, array or list with a row for each sample, in the order delivered.
+            group: The process group of the loader's ranks, if that is not the default group.
+            fill: What stands in the row of a bad sample, such as `float("nan")` or None.
+            drop_bad: Whether to leave the rows of bad samples out instead. The later rows then move up.
+
+        Raises:
+            ValueError: On every rank, if the pass did not give each sample once, if a rank has passed another
+                number of rows, or if a sample was bad and neither `fill` nor `drop_bad` says what to do.
         """
-        return collectives.gather(values, self._delivery, self._rank, self._world_size, group)
+        delivery = self._delivery
+        last_pass = self._cursor.current
+        if delivery and last_pass and last_pass.reached != delivery.end:  # Another pass has begun since.
+            delivery = None
+        return gathering.gather(values, delivery, self._rank, self._world_size, group, fill=fill, drop_bad=drop_bad)
 
     def verify_ranks(self, group: Any = None) -> None:
         """Raises `DataError` on every rank unless all see the same data with the same settings. All call it."""
@@ -288,82 +328,88 @@ class Loader:
             "skip_shards": [shard.file.name for shard in blend_of(self._dataset).shards if shard.is_skipped],
             **asdict(steps),
             **asdict(self._shuffle),
-            "buckets": repr(self._bucketing),
-            **self._progress.next_start(len(self._dataset))._asdict(),
+            "batching": repr(self._rule),
+            **self._cursor.next_start._asdict(),
         }
-        collectives.verify(settings, self._rank, self._world_size, group)
+        verify(settings, self._rank, self._world_size, group)
 
     def __repr__(self) -> str:
         steps = self._steps(start=0)
-        job = self._executor.job
         order = f"{self._shuffle.kind} order"
         if self._shuffle.kind == "quasi_random":
             order += f" (lanes {max(self._shuffle.lanes):,}, window {max(self._shuffle.windows):,})"
         parts = [
             f"{len(steps):,} steps of {self._batch_size:,} on rank {self._rank} of {self._world_size}",
             order,
-            f"{self._executor.describe()}",
-            f"kernel: {kernel.describe() if job.kernel_outputs else 'not used'}",
+            self._prefetcher.describe_workers(),
+            f"kernel: {kernel.describe() if self._recipe.outputs.in_kernel else 'not used'}",
         ]
         return f"<Loader of {len(self._dataset):,} samples: {'; '.join(parts)}>"
 
-    def _begin_pass(self) -> Schedule:
-        self._follow_process_group()
-        length = len(self._dataset)
-        epoch, start, sorting = self._progress.begin_pass(length)
-        settings = Pass(self._shuffle, epoch, self._steps(start), self._rank, self._bucketing, sorting)
-        schedule = schedule_for(blend_of(self._dataset), settings)
-        self._delivery = Delivery(schedule)
-        if not len(schedule):
-            self._delivery.is_full = not start
-            self._progress.advance(Point(epoch, length), length, is_stream=False)
-        return schedule
-
-    def _batches(self, first: Schedule, *, is_stream: bool) -> Generator[Any, None, None]:
-        """Until the epoch ends; or for a stream, until the user moves the position."""
+    def _batches(self, *, is_stream: bool) -> Generator[Any, None, None]:
+        """Yields batches until the epoch ends; or for a stream, until the user moves the cursor."""
         asked_at = time.perf_counter()
-        executor = self._executor
-        delivery = self._delivery
-        assert delivery
-        jumps = self._progress.jumps
-        is_first = True
-        is_over = False
-        with ExitStack() as stack:
-            stack.callback(setattr, self, "_is_delivering", False)
-            abandoning = stack.enter_context(ExitStack())
-            run = abandoning.enter_context(closing(executor.start(first, is_endless=is_stream)))
-            while not is_over:
-                schedule, step, batch = run.next_batch()
-                if is_stream and schedule.settings != delivery.schedule.settings:
+        prefetcher = self._prefetcher
+        with self._cursor.new_pass(is_stream=is_stream) as this_pass, ExitStack() as if_left_early:
+            schedule = self._schedule_from(this_pass.start)
+            delivery = Delivery(schedule)
+            if not len(schedule):
+                self._cursor.advance(this_pass, delivery.end)
+                self._delivery = delivery
+                return
+            self._warn_of_repeated_starts()
+            queue = if_left_early.enter_context(closing(prefetcher.start(schedule, is_endless=is_stream)))
+
+            while not (is_stream and this_pass.is_superseded):
+                schedule, step, batch = queue.next_batch()
+                if step == 0:
                     delivery = Delivery(schedule)
-                if is_stream:
-                    self._delivery = delivery
-                self._record(batch, delivery, step, is_stream=is_stream)
-                if step + 1 == len(schedule) and not is_stream:
-                    is_over = True
-                    abandoning.pop_all()
-                    executor.finish(run)  # Now, since a trainer may stop at `len()` and never ask again.
+                is_last = step + 1 == len(schedule)
+                self._record(batch, this_pass, delivery, is_last=is_last)
+                if is_last and not is_stream:  # Now, since a trainer may stop at `len()` and never ask again.
+                    if_left_early.pop_all()
+                    prefetcher.finish(queue)
 
                 batch.usage["wait_seconds"] = time.perf_counter() - asked_at
-                self._stats.add_batch(batch.usage, is_first=is_first)
-                yield executor.job.arrange(batch.columns)
+                self._stats.add_batch(batch.usage, is_first=this_pass.batches == 1)
+                yield self._recipe.arrange(batch.columns)
+                if is_last and not is_stream:
+                    return
                 del batch  # Or its memory could not be used again for the next.
                 asked_at = time.perf_counter()
-                is_first = False
-                is_over = is_over or (is_stream and jumps != self._progress.jumps)
 
-    def _record(self, batch: Batch, delivery: Delivery, step: int, *, is_stream: bool) -> None:
-        schedule = delivery.schedule
-        is_last = step + 1 == len(schedule)
+    def _record(self, batch: Batch, this_pass: Pass, delivery: Delivery, *, is_last: bool) -> None:
         self._bad_samples.record(len(batch.spec), batch.failures, self._world_size)
-        self._warn_of_unseen_sources(batch.sources_seen, is_after_full_pass=is_last and not schedule.steps.start)
-        delivery.changes |= batch.changes
-        delivery.is_full = is_last and not schedule.steps.start
-        if delivery is self._delivery:  # An older pass that is still alive no longer counts.
-            self._is_delivering = True
-            self._progress.advance(schedule.point_after(step), schedule.steps.length, is_stream=is_stream)
+        self._warn_of_unseen_sources(batch.sources_seen, is_after_full_pass=is_last and delivery.is_whole_epoch)
+        delivery.bad_positions += batch.bad_positions
+        if is_last:
+            self._delivery = delivery
+        self._cursor.advance(this_pass, batch.reached)
 
-    def _warn_of_unseen_sources(self, seen: set[Source], *, is_after_full_pass: bool) -> None:
+    def _schedule_from(self, start: Point) -> Schedule:
+        steps = self._steps(start.samples_delivered)
+        settings = ScheduleSettings(self._shuffle, start.epoch, steps, self._rank, self._rule, start.rule_state)
+        return settings.schedule(blend_of(self._dataset))
+
+    def _find_step(self, step: int, epoch: int | None, last: int) -> tuple[Schedule, int]:
+        """Returns the schedule that has a step of an epoch, and the number of the step in that schedule.
+
+        The steps of an epoch that was resumed with another global batch are not those of a full pass. They are
+        numbered so that they end where a full pass does.
+        """
+        step = whole_number("step", step)
+        epoch = self.epoch if epoch is None else whole_number("epoch", epoch)
+        if step > last:
+            problem = f"There is no step {step:,}: an epoch has {len(self):,} steps, which count from 0."
+            raise ValueError(f"{problem}\nFor a step of the whole run, use epoch, step = divmod(step, len(loader)).")
+        restored = self._cursor.restored
+        if restored is not None and restored.epoch == epoch:
+            first_step = len(self) - len(self._steps(restored.samples_delivered))
+            if step >= first_step:
+                return self._schedule_from(restored), step - first_step
+        return self._schedule_from(Point(epoch, 0)), step
+
+    def _warn_of_unseen_sources(self, seen: set[FieldSource], *, is_after_full_pass: bool) -> None:
         """`OneOf` passes over what a sample lacks, so a mistyped source would go unnoticed."""
         self._unseen_sources -= seen
         if not self._unseen_sources:
@@ -374,18 +420,19 @@ class Loader:
             self._unseen_sources = set()
             warn(f"No sample so far has had {names}, so OneOf has never drawn that. Check the name.")
 
-    def _warn_of_false_starts(self) -> None:
-        is_repeating = self._progress.false_starts >= _FALSE_STARTS_TO_WARN_OF and self._order is not None
-        if is_repeating and not self._has_warned_of_false_starts:
-            self._has_warned_of_false_starts = True
+    def _warn_of_repeated_starts(self) -> None:
+        is_repeating = self._cursor.repeated_starts >= _REPEATED_STARTS_TO_WARN_OF and self._order is not None
+        if is_repeating and not self._has_warned_of_repeats:
+            self._has_warned_of_repeats = True
             warn(
-                "A pass that is left early starts again where it began, so these are the same samples again. "
+                "A look at one batch does not move the loader, so this is the same batch again. "
                 "To go on from batch to batch, take them from loader.stream()."
             )
 
     def _set_epoch_for_trainer(self, epoch: int) -> None:
-        reached = self._progress.reached
-        was_resumed = self._delivery is not None and self._delivery.schedule.steps.start > 0
+        reached = self._cursor.reached
+        last_pass = self._cursor.current
+        was_resumed = last_pass is not None and last_pass.start.samples_delivered > 0
         left = len(self._dataset) - reached.samples_delivered
         if was_resumed and epoch > reached.epoch and left:
             warn(
@@ -396,7 +443,7 @@ class Loader:
 
     def _follow_process_group(self) -> None:
         """A loader that was built before `init_process_group` could only guess its rank."""
-        if self._has_seen_group or not _has_process_group():
+        if self._has_seen_group or not host.has_process_group():
             return
         self._has_seen_group = True
         rank, world_size = host.rank_and_world(self._asked_rank, self._asked_world_size)
@@ -406,7 +453,7 @@ class Loader:
         self._rank = rank
         self._world_size = world_size
         if self._shuffle.kind == "partition":
-            is_mid_epoch = self._progress.next_start(len(self._dataset)).samples_delivered > 0
+            is_mid_epoch = self._cursor.next_start.samples_delivered > 0
             self._shuffle = resume_order(self._shuffle, self._order, world_size, is_mid_epoch=is_mid_epoch)
         warn(
             f"The loader was built before the process group, as {before}. It is now rank {rank} of {world_size}, "
@@ -430,18 +477,18 @@ class Loader:
 
 
 def steps_of(loader: Loader) -> Steps:
-    """Those of a full pass. Like `outputs_of`, it is a function so that `Loader` shows users none of it."""
+    """Returns the steps of a full pass. This and the functions below are for recipes, and so are no methods."""
     return loader._steps(start=0)
 
 
 def outputs_of(loader: Loader) -> Outputs:
-    return loader._executor.job.outputs
+    return loader._recipe.outputs
 
 
 def restored_steps_of(loader: Loader) -> Steps | None:
     """Returns the rest of the epoch if a state from within it has been loaded since the last pass, and else None."""
-    delivered = loader._progress.reached.samples_delivered
-    if loader._delivery is None and delivered:
+    delivered = loader._cursor.reached.samples_delivered
+    if loader._cursor.current is None and delivered:
         return loader._steps(start=delivered)
     return None
 
@@ -452,12 +499,8 @@ def loader_behind(iterable: Any) -> Loader | None:
     return sampler.loader if isinstance(sampler, _Sampler) else None
 
 
-def _has_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def _as_order(shuffle: bool | Order) -> Order | None:
-    """None is dataset order."""
+    """Returns None for dataset order."""
     if isinstance(shuffle, Order):
         return shuffle
     if shuffle not in (True, False):
@@ -472,8 +515,8 @@ def _checked_hook(name: str, hook: Any) -> Any:
 
 
 def _checked_worker_type(worker_type: str) -> str:
-    if worker_type not in _WORKER_TYPES:
-        raise ValueError(f"There is no worker_type {worker_type!r}. {suggest(str(worker_type), _WORKER_TYPES)}")
+    if worker_type not in WORKER_TYPES:
+        raise ValueError(f"There is no worker_type {worker_type!r}. {suggest(str(worker_type), WORKER_TYPES)}")
     return worker_type
 
 

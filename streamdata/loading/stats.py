@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 
-from streamdata.batch.usage import Usage
+from streamdata.workers.usage import Usage
 
 # The stages of a batch, and what to try if one is the slowest.
 ADVICE = {

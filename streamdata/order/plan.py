@@ -86,11 +86,14 @@ class Plan:
                 yield Draws(source, first_sample, self._cycle(source, cycle), where[within], numbers[within])
 
     def _cycles_and_numbers(self, source: int, draws: Ints) -> tuple[Ints, Ints]:
-        """The cycle that each of this epoch's draws falls in, and its number there."""
+        """Returns the cycle that each of this epoch's draws falls in, and its number there."""
         earlier_draws = self.shuffle.offset(source) + self.epoch * self.quotas[source]
         if self.shuffle.kind == "sequential":  # Dataset order is the same in every epoch.
             earlier_draws = 0
-        return np.divmod(earlier_draws + draws, self._sizes[source])
+        draws_in_run = earlier_draws + draws
+        if self.shuffle.reorderings:
+            draws_in_run = self.shuffle.reordering(source).apply(draws_in_run)
+        return np.divmod(draws_in_run, self._sizes[source])
 
     def _cycle(self, source: int, number: int) -> Cycle:
         cycle = self._cycles.get((source, number))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from streamdata.errors import suggest, whole_number
+from streamdata.order.reordering import IN_TURN, Reordering
 
 _KINDS = ("auto", "random", "quasi_random", "partition")
 _MOST_LANES = 128
@@ -56,12 +57,17 @@ class Shuffle:
     # an offset to its count of draws lets it go on from where it was.
     streams: tuple[int, ...] = ()
     offsets: tuple[int, ...] = ()
+    # Empty until the mix changes while a batching rule has taken samples out of turn.
+    reorderings: tuple[Reordering, ...] = ()
 
     def stream(self, source: int) -> int:
         return self.streams[source] if self.streams else source
 
     def offset(self, source: int) -> int:
         return self.offsets[source] if self.offsets else 0
+
+    def reordering(self, source: int) -> Reordering:
+        return self.reorderings[source] if self.reorderings else IN_TURN
 
 
 def default_lanes(shards: int) -> int:

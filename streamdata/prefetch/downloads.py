@@ -2,14 +2,16 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
-from streamdata.schedule.schedule import StepSequence
+from streamdata.schedule.sequence import StepSequence
 from streamdata.shards.shard import Shard
-from streamdata.storage import cancellation, traffic
+from streamdata.storage import traffic
 from streamdata.storage.cache import CacheFull
+from streamdata.threads import cancellation
+from streamdata.threads.pool import ThreadPool
 
 _AT_ONCE = 32  # What the default window keeps in play, so that the first batch waits for one wave of requests.
 _MOST_HELD = 256  # Each takes a file descriptor. Beyond these, being recently used has to protect a shard.
@@ -17,49 +19,50 @@ _MOST_HELD = 256  # Each takes a file descriptor. Beyond these, being recently u
 
 @dataclass
 class _Download:
-    first_turn: int
-    last_turn: int
+    first_batch: int
+    last_batch: int
     hold: ExitStack = field(default_factory=ExitStack)
     done: Future[None] = field(default_factory=Future)
 
 
 class Downloads:
-    """A thread walks the schedule up to `horizon` turns ahead of the batches that are being loaded."""
+    """A thread walks the schedule up to `horizon` steps ahead of the batches that are being loaded."""
 
-    def __init__(self, turns: StepSequence, horizon: int, count_bytes: Callable[[int], None]) -> None:
-        self._turns = turns
+    def __init__(self, sequence: StepSequence, horizon: int, count_bytes: Callable[[int], None]) -> None:
+        self._sequence = sequence
         self._horizon = horizon
         self._count_bytes = count_bytes
-        self._stopped = cancellation.new_signal()
         self._changed = threading.Condition()
         self._downloads: dict[Shard, _Download] = {}
-        self._needs: dict[int, list[Future[None]]] = {}  # By turn.
+        self._needs: dict[int, list[Future[None]]] = {}  # By the batch's number.
         self._requested = 0
         self._delivered = -1
-        self._pool = ThreadPoolExecutor(_AT_ONCE + 1, "streamdata-download", cancellation.watch, (self._stopped,))
+        self._pool = ThreadPool(_AT_ONCE + 1, "streamdata-download")
         self._walk = self._pool.submit(self._walk_ahead)
         self._walk.add_done_callback(lambda _: self._notify())
 
-    def wait_for(self, turn: int) -> None:
-        """Returns once the turn's shards are here, or raises what kept one away."""
+    def wait_for(self, number: int) -> None:
+        """Returns once a batch's shards are here, or raises what kept one away."""
         with self._changed:
-            self._requested = max(self._requested, turn)
+            self._requested = max(self._requested, number)
             self._changed.notify_all()
-            self._changed.wait_for(lambda: turn in self._needs or self._walk.done())
-            needs = self._needs.pop(turn, [self._walk])
+            self._changed.wait_for(lambda: number in self._needs or self._walk.done())
+            needs = self._needs.pop(number, [self._walk])
         for need in needs:
             need.result()
 
-    def release_through(self, turn: int) -> None:
+    def release_through(self, number: int) -> None:
         with self._changed:
-            self._delivered = turn
+            self._delivered = number
             self._changed.notify_all()
 
-    def close(self, *, waits: bool) -> None:
-        """Without `waits`, a download from a silent server is left to end by itself."""
-        self._stopped.set()
+    def stop(self) -> None:
+        self._pool.stop()
         self._notify()
-        self._pool.shutdown(wait=waits, cancel_futures=True)
+
+    def join(self, deadline: float) -> None:
+        """Lets go of all shards, after `stop`. A download from a silent server is left behind at the deadline."""
+        self._pool.join(deadline)
         for download in list(self._downloads.values()):
             download.done.add_done_callback(lambda _, hold=download.hold: hold.close())  # type: ignore[misc]
 
@@ -68,47 +71,47 @@ class Downloads:
             self._changed.notify_all()
 
     def _walk_ahead(self) -> None:
-        turn = 0
-        while turn in self._turns:
-            self._release_until_near(turn)
-            schedule, step = self._turns[turn]
-            self._wait_for_all([self._start(shard, turn) for shard in schedule.shards_to_plan(step)])
-            needs = [self._start(shard, turn) for shard in self._shards_of(turn)]
+        number = 0
+        while number in self._sequence:
+            self._release_until_near(number)
+            schedule, step = self._sequence[number]
+            self._wait_for_all([self._start(shard, number) for shard in schedule.shards_to_plan(step)])
+            needs = [self._start(shard, number) for shard in self._shards_of(number)]
             with self._changed:
-                self._needs[turn] = [need for need in needs if not need.done() or need.exception()]
+                self._needs[number] = [need for need in needs if not need.done() or need.exception()]
                 self._changed.notify_all()
-            if turn == 0:  # The first batch has the network to itself.
+            if number == 0:  # The first batch has the network to itself.
                 self._wait_for_all(needs)
-            turn += 1
+            number += 1
         self._release_until_near(None)
 
     def _wait_for_all(self, needs: list[Future[None]]) -> None:
         while wait(needs, timeout=0.5).not_done:  # `wait` never hears of a future that closing has cancelled.
             cancellation.pause()
 
-    def _start(self, shard: Shard, turn: int) -> Future[None]:
+    def _start(self, shard: Shard, number: int) -> Future[None]:
         download = self._downloads.get(shard)
         if download is None:
-            download = _Download(turn, turn)
+            download = _Download(number, number)
             download.done = self._pool.submit(self._fetch, shard, download)
             self._downloads[shard] = download
-        download.last_turn = turn
+        download.last_batch = number
         return download.done
 
-    def _release_until_near(self, turn: int | None) -> None:
-        """Lets go of shards that are finished with, until `turn` comes within the horizon."""
+    def _release_until_near(self, number: int | None) -> None:
+        """Lets go of shards that are finished with, until the batch with this number comes within the horizon."""
         with self._changed:
-            while not self._stopped.is_set():
-                finished = [shard for shard, held in self._downloads.items() if held.last_turn <= self._delivered]
+            while not self._pool.is_stopped:
+                finished = [shard for shard, held in self._downloads.items() if held.last_batch <= self._delivered]
                 for shard in finished:
                     self._downloads.pop(shard).hold.close()
-                if turn is not None and turn <= self._requested + self._horizon:
+                if number is not None and number <= self._requested + self._horizon:
                     return
                 self._changed.wait(timeout=0.5)  # Nobody notifies when the program ends.
         raise CancelledError
 
-    def _shards_of(self, turn: int) -> list[Shard]:
-        schedule, step = self._turns[turn]
+    def _shards_of(self, number: int) -> list[Shard]:
+        schedule, step = self._sequence[number]
         spec = schedule.spec(step)
         sparse = schedule.blend.sparse_shards()
         shards = [shard for shard in schedule.blend.shards_of(spec.samples) if shard not in sparse]
@@ -118,13 +121,13 @@ class Downloads:
         with traffic.reported_to(self._count_bytes):
             while True:
                 try:
-                    is_urgent = download.first_turn <= self._requested
+                    is_urgent = download.first_batch <= self._requested
                     download.hold.enter_context(shard.file.open(urgent=is_urgent, syncs_later=True))
                     break
                 except CacheFull:
                     cancellation.pause(0.05)
             shard.key(0)  # Scans it, while nobody is waiting.
-        with suppress(RuntimeError):  # The pool has been shut down.
+        with suppress(CancelledError):  # The pool has stopped.
             self._pool.submit(shard.file.cache_entry.sync)
         if len(self._downloads) > _MOST_HELD:
             download.hold.close()

@@ -7,8 +7,10 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from itertools import islice, zip_longest
 from typing import Any
 
@@ -23,6 +25,7 @@ from streamdata.loading.loader import Loader
 from streamdata.recipes.open_clip_naflex import Naflex, naflex_of, with_patches
 from streamdata.storage.urls import split_locations
 
+_LEAST_VERSION = "2.26.1"  # Of open_clip. Its trainer had another name before.
 _USUAL_IMAGE_KEY = "jpg;png;jpeg;webp"
 _MAX_BAD_FRACTION = 0.5  # open_clip passes over any number, such as samples with an empty caption.
 _NEGLIGIBLE = 1e-18  # Below the step of a random float. `OneOf` would draw evenly among weights of 0.
@@ -38,7 +41,7 @@ def main(arguments: Sequence[str]) -> Any:
     try:
         from open_clip_train import main as theirs
     except ImportError as error:
-        return f"streamdata: error: open_clip's trainer is missing ({error}). pip install 'open_clip_torch[training]'"
+        return f"streamdata: error: {_why_the_trainer_is_missing(error)}"
     their_get_data = theirs.get_data
     theirs.get_data = partial(_get_data, their_get_data)
     try:
@@ -47,6 +50,15 @@ def main(arguments: Sequence[str]) -> Any:
         return f"streamdata: error: {error.problem} {error.command_remedy}"
     finally:
         theirs.get_data = their_get_data
+
+
+def _why_the_trainer_is_missing(error: ImportError) -> str:
+    install = f"pip install 'open_clip_torch[training]>={_LEAST_VERSION}'"
+    if error.name == "open_clip_train" and find_spec("open_clip"):
+        with suppress(PackageNotFoundError):
+            problem = f"open_clip {version('open_clip_torch')} is too old: the least that works is {_LEAST_VERSION}."
+            return f"{problem} {install}"
+    return f"open_clip's trainer is missing ({error}). {install}"
 
 
 def _get_data(
@@ -252,8 +264,7 @@ class _TrainingData(_Data):
     def _batches(self) -> Iterator[Any]:
         if self._stream_step != self._first_step:
             epoch, step = divmod(self._first_step, len(self._loader))
-            start = {"epoch": epoch, "samples_delivered": step * self._global_batch}
-            self._loader.load_state_dict({**self._loader.state_dict(), **start})
+            self._loader.seek(step, epoch)
             self._stream = self._loader.stream()
         for step, batch in enumerate(islice(self._stream, self.num_batches), self._first_step):
             self._stream_step = step + 1

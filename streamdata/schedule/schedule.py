@@ -1,91 +1,90 @@
-"""`Schedule`: the pure function from a step to what its batch is made of. A new batching rule is one subclass."""
+"""`Schedule`, the pure function from a step to what its batch is made of, and the `BatchingRule` that makes one.
 
-from dataclasses import dataclass, field, replace
+The classes here are the plain rule, which takes an epoch's positions as they come. `buckets/` subclasses both.
+"""
+
+import base64
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamdata.datasets.blend import Blend
-from streamdata.formats.sources import Source, name_of
-from streamdata.imaging.buckets import AspectBuckets
 from streamdata.imaging.transform import StepChoice
 from streamdata.order.cycles import Layout
 from streamdata.order.hashing import Ints, Purpose, hash_words
 from streamdata.order.plan import Plan
+from streamdata.order.reordering import Reordering
 from streamdata.order.settings import Shuffle
 from streamdata.order.stand_ins import Candidates, candidates_for
 from streamdata.order.steps import Steps
-from streamdata.schedule.buckets.sorted_steps import Stretch
+from streamdata.schedule.spec import BatchSpec
 from streamdata.shards.shard import Shard
 
-
-class Sorting(NamedTuple):
-    """How the samples of an epoch so far were sorted into buckets, which decides which of them are done with."""
-
-    by: str
-    stretches: tuple[Stretch, ...]
+RuleState = dict[str, Any]  # JSON values. "rule" has the name of the rule, and only that rule reads the others.
 
 
 class Point(NamedTuple):
+    """Where a run is, over all ranks."""
+
     epoch: int
-    samples_delivered: int  # Over all ranks. The epoch's length means that it is over.
-    sorting: Sorting | None = None  # Only within an epoch of `AspectBuckets`.
+    samples_delivered: int  # The epoch's length means that it is over.
+    rule_state: RuleState | None = None  # Says which samples those were, if not the first ones of the epoch.
 
 
 @dataclass(frozen=True)
-class BatchSpec:
-    """All that decides a batch, or some rows of one. The random numbers follow from seed, epoch and position."""
-
-    seed: int
-    epoch: int
-    positions: Ints
-    samples: Ints
-    by_range: bool  # Whether remote samples are fetched by themselves, and not with their shards.
-    choice: StepChoice = StepChoice()  # noqa: RUF009
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def rows(self, rows: Any) -> "BatchSpec":
-        return replace(self, positions=self.positions[rows], samples=self.samples[rows])
-
-
-@dataclass(frozen=True)
-class Bucketing:
-    """Which images a pass is sorted by, and the shapes that they can get."""
-
-    buckets: AspectBuckets
-    source: Source
-    exif_orientation: bool
+class BatchingRule:
+    """How an epoch's positions are put into steps."""
 
     @property
     def name(self) -> str:
-        """Of all that the order depends on, for a state. The shapes are no part of that."""
-        return f"{name_of(self.source)!r} with exif_orientation={self.exif_orientation}"
+        """Describes the rule as the end of "an epoch that ...". A state goes on only under a rule of the same name."""
+        return "was batched plainly"
+
+    def schedule(self, blend: Blend, settings: "ScheduleSettings") -> "Schedule":
+        return Schedule(blend, settings)
+
+    def resume(self, blend: Blend, shuffle: Shuffle, point: Point) -> Point:
+        """Returns the point from which a schedule gives just the samples that were left at a saved one.
+
+        Raises `DataError` if the data has changed so that there is no such point.
+        """
+        return point
+
+    def left_over(self, blend: Blend | None, shuffle: Shuffle, point: Point, length: int) -> Ints:
+        """Returns the positions that the rule had passed over at a saved point, in an epoch of `length`.
+
+        With n of them, the rule had taken all others of the first `samples_delivered` + n positions. `blend` is the
+        data that the point was saved on, if that is still at hand. Raises `DataError` if they cannot be known.
+        """
+        return np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
-class Pass:
+class ScheduleSettings:
     """Which pass of which rank. With the dataset, this is all that a schedule is made from."""
 
     shuffle: Shuffle
     epoch: int
     steps: Steps
     rank: int
-    bucketing: Bucketing | None = None
-    sorting: Sorting | None = None  # Of the steps before `steps.start`.
+    rule: BatchingRule
+    rule_state: RuleState | None = None  # Of the point where `steps` start.
 
-    def after(self, epochs: int) -> "Pass":
-        return replace(self, epoch=self.epoch + epochs, steps=replace(self.steps, start=0), sorting=None)
+    def schedule(self, blend: Blend) -> "Schedule":
+        return self.rule.schedule(blend, self)
+
+    def after(self, epochs: int) -> "ScheduleSettings":
+        """Returns the settings of a full pass, some epochs later."""
+        return replace(self, epoch=self.epoch + epochs, steps=replace(self.steps, start=0), rule_state=None)
 
 
 class Schedule:
     """One rank's steps, from where a pass starts to the end of its epoch. It loads no sample."""
 
-    reach = 0  # By how many steps it may move a sample from where the plan has it.
-    sorting: Sorting | None = None
+    most_steps_moved = 0  # By how many steps the rule may move a sample from where the plan has it.
 
-    def __init__(self, blend: Blend, settings: Pass) -> None:
+    def __init__(self, blend: Blend, settings: ScheduleSettings) -> None:
         self.blend = blend
         self.settings = settings
         self.steps = settings.steps
@@ -95,95 +94,57 @@ class Schedule:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def positions(self, step: int) -> Ints:
-        """This rank's."""
-        rank = self.settings.rank
-        return self.plan.positions(self.steps, step, range(rank, rank + 1))
-
-    def samples_in_plan(self, step: int) -> Ints:
-        """This rank's, before any subclass moves them by up to its `reach`. It never waits for storage."""
-        return self.plan.samples(Schedule.positions(self, step))
-
-    def global_positions(self, step: int) -> Ints:
-        span = self.steps.positions(step)
-        return np.arange(span.start, span.stop)
-
     def spec(self, step: int) -> BatchSpec:
         positions = self.positions(step)
         samples = self.plan.samples(positions)
         seed = self.settings.shuffle.seed
         return BatchSpec(seed, self.settings.epoch, positions, samples, self.by_range, StepChoice(self._draw(step)))
 
+    def positions(self, step: int) -> Ints:
+        """Returns the positions of the epoch that this rank loads at `step`."""
+        rank = self.settings.rank
+        return self.plan.positions(self.steps, step, range(rank, rank + 1))
+
+    def samples_in_plan(self, step: int) -> Ints:
+        """Returns the samples that the plain rule gives this rank at `step`. It never waits for storage."""
+        return self.plan.samples(Schedule.positions(self, step))
+
+    def global_positions(self, step: int) -> Ints:
+        """Returns the positions that the plain rule gives all ranks at `step`."""
+        span = self.steps.positions(step)
+        return np.arange(span.start, span.stop)
+
     def shards_to_plan(self, step: int) -> list[Shard]:
-        """Those that `spec` would fetch one by one, unless they are here already."""
+        """Returns the shards that `spec` would have to fetch, one by one, so that they can be fetched together."""
         return []
 
+    def point_before(self, step: int) -> Point:
+        if step == 0 and len(self):
+            return Point(self.settings.epoch, self.steps.start, self.settings.rule_state)
+        return self.point_after(step - 1)
+
     def point_after(self, step: int) -> Point:
-        """For the state: how many positions of the epoch are done with, over all ranks."""
+        """Returns where the run is once every rank has delivered `step`."""
         if step + 1 == len(self):
             return Point(self.settings.epoch, self.steps.length)
-        return Point(self.settings.epoch, self.steps.positions(step).stop, self.sorting)
+        delivered = self.steps.positions(step).stop
+        return Point(self.settings.epoch, delivered, self.rule_state(delivered))
+
+    def rule_state(self, delivered: int) -> RuleState | None:
+        """Returns what the rule needs in a state to go on after this many samples. It is the same on every rank."""
+        return None
 
     def stand_ins(self, step: int, positions: Ints) -> list[Candidates]:
-        """They depend only on the position and the global batch, so not on the layout of ranks."""
+        """Returns the samples that may replace a bad one at each position. They do not depend on the ranks' layout."""
         taken = set(self.plan.samples(self.global_positions(step)).tolist())
         return candidates_for(self.plan, positions, taken, self.blend.is_skipped)
 
     def _draw(self, step: int) -> float:
-        """The tail has the draw of the step before it, since a short tail borrows from that."""
+        """Returns the step's random number. The tail has that of the step before, since a short tail borrows there."""
         steps = self.steps
         last_full_step = max(steps.length // steps.global_batch - 1, 0)
         number = min(steps.positions(step).start // steps.global_batch, last_full_step)
         return (hash_words(Purpose.STEP, self.settings.shuffle.seed, self.settings.epoch, number) >> 11) * 2.0**-53
-
-
-class StepSequence:
-    """A schedule's steps and, if it is endless, those of all later epochs. They are numbered through as *turns*."""
-
-    def __init__(self, first: Schedule, *, is_endless: bool) -> None:
-        self.first = first
-        self._is_endless = is_endless
-        self._later: dict[int, Schedule] = {}
-        self._steps_in_epoch = len(first.settings.after(1).steps)
-
-    def __contains__(self, turn: int) -> bool:
-        return turn < len(self.first) or (self._is_endless and self._steps_in_epoch > 0)
-
-    def __getitem__(self, turn: int) -> tuple[Schedule, int]:
-        """A turn's schedule, and its step there."""
-        if turn < len(self.first):
-            return self.first, turn
-        whole_epochs, step = divmod(turn - len(self.first), self._steps_in_epoch)
-        schedule = self._later.get(whole_epochs)
-        if schedule is None:
-            schedule = type(self.first)(self.first.blend, self.first.settings.after(whole_epochs + 1))
-            neighbours = {number: other for number, other in self._later.items() if abs(number - whole_epochs) < 3}
-            self._later = neighbours | {whole_epochs: schedule}  # A new dict, since other threads read it.
-        return schedule, step
-
-
-@dataclass
-class Delivery:
-    """What a pass gave this rank: the schedule, and where bad samples made it differ."""
-
-    schedule: Schedule
-    changes: dict[int, int | None] = field(default_factory=dict)  # By position: the stand-in, or None.
-    is_full: bool = False
-
-    def places(self) -> Ints:
-        """For each sample in the order delivered, a number that sorts it into dataset order."""
-        schedule = self.schedule
-        by_step = [schedule.positions(step) for step in range(len(schedule))]
-        positions = np.concatenate([np.empty(0, np.int64), *by_step])
-        is_shuffled = schedule.settings.shuffle.kind != "sequential"
-        places = schedule.plan.samples(positions) if is_shuffled else positions.copy()
-        for row in np.flatnonzero(np.isin(positions, list(self.changes))).tolist():
-            stand_in = self.changes[int(positions[row])]
-            if stand_in is None:
-                places[row] = -1
-            elif is_shuffled:
-                places[row] = stand_in
-        return places[places >= 0]
 
 
 def plan_epoch(blend: Blend, shuffle: Shuffle, epoch: int) -> Plan:
@@ -192,3 +153,16 @@ def plan_epoch(blend: Blend, shuffle: Shuffle, epoch: int) -> Plan:
     else:
         layouts = [Layout(np.array([size])) for size in blend.sizes]
     return Plan(layouts, blend.quotas, shuffle, epoch)
+
+
+def reordering_to_json(reordering: Reordering) -> list[Any]:
+    return [reordering.start, reordering.stop, base64.b64encode(reordering.bits).decode()]
+
+
+def reordering_from_json(saved: list[Any]) -> Reordering:
+    """Raises `ValueError` or `TypeError` if `reordering_to_json` did not write it."""
+    start, stop, bits = saved
+    reordering = Reordering(int(start), int(stop), base64.b64decode(bits, validate=True))
+    if len(reordering.bits) != -(-(reordering.stop - reordering.start) // 8):
+        raise ValueError("its list of the samples that are left is cut off")
+    return reordering

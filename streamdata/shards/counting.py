@@ -1,16 +1,15 @@
 """Learning how many samples each shard holds, at the least cost."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from streamdata.errors import warn
 from streamdata.shards.oddities import Oddities
 from streamdata.shards.shard import Shard
 from streamdata.shards.shard_index import UNCOUNTED, Effort
-from streamdata.storage import cancellation
 from streamdata.storage.folder import Folder
 from streamdata.storage.sizes import show_size
+from streamdata.threads.pool import map_at_once
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,15 +43,7 @@ def map_over(folder: Folder, function: Callable[[T], R], items: Sequence[T]) -> 
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    if len(items) < 2:
-        return [function(item) for item in items]
-    stopped = cancellation.new_signal(within_current=True)
-    pool = ThreadPoolExecutor(_ROUND_TRIPS_AT_ONCE, "streamdata-open", cancellation.watch, (stopped,))
-    try:
-        return list(pool.map(function, items))
-    finally:
-        stopped.set()
-        pool.shutdown(cancel_futures=True)
+    return map_at_once(function, items, threads=_ROUND_TRIPS_AT_ONCE, name="streamdata-open")
 
 
 def _announce_scan(folder: Folder, shards: Sequence[Shard]) -> None:

@@ -120,10 +120,3 @@ class Shard(ABC):
         if "stem" in names:
             return pa.table({"stem": pa.array(list(self.stems()), pa.string())})
         return arrow.no_columns(self.count)
-
-    @property
-    def grouping(self) -> int:
-        return self.index.grouping
-
-    def stored_section(self, name: str) -> memoryview | None:
-        return self.index.stored_section(name)

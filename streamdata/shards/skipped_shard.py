@@ -41,6 +41,10 @@ class RememberedIndex(ShardIndex):
             return None
         return table.under(self.rule)
 
+    def stored_section(self, name: str) -> memoryview | None:
+        table = self.table() if self._stored else None
+        return None if table is None else table.section(name)
+
     def under(self, rule: SampleRule) -> "RememberedIndex":
         count = self.count if self.is_counted else None
         return RememberedIndex(self.file, count, rule, self._stored)

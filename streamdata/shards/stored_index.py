@@ -29,7 +29,7 @@ _FIRST_READ = 64 << 10  # Enough for the directory of a thousand shards.
 _LARGEST_IN_MEMORY = 32 << 20
 
 
-class Row(NamedTuple):
+class DirectoryRow(NamedTuple):
     counts: Counts
     size: int | None
     is_plain: bool
@@ -37,11 +37,11 @@ class Row(NamedTuple):
     table_version: int
 
     @classmethod
-    def of(cls, table: Table) -> "Row":
+    def of(cls, table: Table) -> "DirectoryRow":
         return cls(table.counts, table.stamp.size, table.is_plain, len(table.data), table.version)
 
     @classmethod
-    def parse(cls, cells: list[Any], version: int) -> "Row":
+    def parse(cls, cells: list[Any], version: int) -> "DirectoryRow":
         if version == version_1.VERSION:
             cells = version_1.upgrade_directory_row(cells)
         return cls(Counts(*cells[0]), *cells[1:])
@@ -51,7 +51,7 @@ class Row(NamedTuple):
         return self.table_version != version_1.VERSION or rule.is_usual
 
 
-def write_index(path: Path, rows: Mapping[str, Row], tables: Iterable[Table]) -> None:
+def write_index(path: Path, rows: Mapping[str, DirectoryRow], tables: Iterable[Table]) -> None:
     directory = json.dumps(rows, separators=(",", ":")).encode()
     with write_output(path) as file:
         file.write(PREFIX.pack(_MAGIC, VERSION, len(directory)) + directory)
@@ -68,7 +68,7 @@ class _Edition(NamedTuple):
 
     stamp: Stamp
     key: str  # Of its tables in the cache.
-    rows: dict[str, Row]
+    rows: dict[str, DirectoryRow]
     starts: dict[str, int]
 
 
@@ -113,7 +113,7 @@ class StoredIndex:
 
         within = self._name.removesuffix(FILE_NAME)
         try:
-            rows = {within + shard: Row.parse(row, version) for shard, row in json.loads(directory).items()}
+            rows = {within + shard: DirectoryRow.parse(row, version) for shard, row in json.loads(directory).items()}
             starts = dict(zip(rows, accumulate((row.table_bytes for row in rows.values()), initial=end)))
         except (ValueError, TypeError, AttributeError, IndexError):
             raise self._damaged() from None

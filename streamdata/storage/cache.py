@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from streamdata.errors import StorageError, warn
-from streamdata.storage import cancellation, durability, eviction, partials
+from streamdata.storage import durability, eviction, partials
 from streamdata.storage.files import blaming_cache, cache_home, is_named, locked, make_cache_folder, take_lock
 from streamdata.storage.sizes import parse_size, show_size
+from streamdata.threads import cancellation
 
 
 class Cache:

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from streamdata.errors import StorageError
-from streamdata.storage import cancellation, partials
+from streamdata.storage import partials
 from streamdata.storage.urls import is_url_as_path, redact
+from streamdata.threads import cancellation
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from concurrent.futures import CancelledError
 from email.utils import mktime_tz, parsedate_tz
 
 from streamdata.errors import DataError, NotFoundError, ShardError, StorageError
-from streamdata.storage import cancellation
 from streamdata.storage.transport import ObjectChanged
 from streamdata.storage.urls import redact
+from streamdata.threads import cancellation
 
 _FIRST_WAIT = 0.05
 _LONGEST_WAIT = 20.0

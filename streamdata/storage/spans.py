@@ -3,13 +3,13 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence, Set
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from streamdata.errors import ShardError
-from streamdata.storage import cancellation, descriptors, traffic
+from streamdata.storage import descriptors, traffic
 from streamdata.storage.files import again_if_stale
 from streamdata.storage.stored_file import StoredFile
+from streamdata.threads.pool import map_at_once
 
 try:
     from streamdata.storage._pread import read_all
@@ -95,21 +95,15 @@ def _runs(spans: Sequence[Span], places: list[int], largest_gap: int) -> list[li
 
 def _request_all(runs: list[list[Span]]) -> list[list[bytes]]:
     """Each request mostly waits, so many are made at once."""
-    if len(runs) < 2:
-        return [_request(run) for run in runs]
     sizes: list[int] = []
 
     def request(run: list[Span]) -> list[bytes]:
         with traffic.reported_to(sizes.append):
             return _request(run)
 
-    stopped = cancellation.new_signal(within_current=True)
-    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "streamdata-range", cancellation.watch, (stopped,))
     try:
-        return list(pool.map(request, runs))
+        return map_at_once(request, runs, threads=_REQUESTS_AT_ONCE, name="streamdata-range")
     finally:
-        stopped.set()
-        pool.shutdown(cancel_futures=True)
         traffic.report(sum(sizes))
 
 

@@ -14,6 +14,8 @@ from multiprocessing.context import BaseContext
 
 import torch
 
+from streamdata.workers.inherited import Inherited
+
 _LONGEST_IMPORT = 30
 
 
@@ -59,11 +61,12 @@ def _is_another_thread_importing() -> bool:
     return False
 
 
-def prepare_worker() -> None:
-    """The first thing that a worker does."""
+def prepare_worker(inherited: Inherited) -> None:
+    """Sets a new worker up. It is the first thing that a worker does."""
     with suppress(RuntimeError):
         while True:  # A forked one has inherited the lock of `no_import_in_progress`.
             _imp.release_lock()
+    inherited.apply()
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and shuts us down.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not a handler inherited from the trainer.

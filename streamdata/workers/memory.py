@@ -4,6 +4,7 @@ import os
 import shutil
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -18,15 +19,17 @@ ALIGNMENT = 64
 class MemoryPool:
     """Lends blocks of bytes. One returns when the borrower has dropped its last view of it."""
 
-    def __init__(self, spares: int, *, pinned: bool = False) -> None:
-        self._pinned = pinned
+    def __init__(self, spares: int, *, allocate_pinned: Callable[..., torch.Tensor] | None = None) -> None:
+        self._allocate_pinned = allocate_pinned
         self._is_closed = False
         self._free: deque[Pixels] = deque(maxlen=spares)  # No lock: a block may return at any moment, in any thread.
 
     def take(self, rows: int, row_bytes: int) -> torch.Tensor:
-        if self._pinned or not rows:
+        if self._allocate_pinned:
             # Only torch's allocator knows when an asynchronous copy has finished with pinned memory.
-            return torch.empty((rows, row_bytes), dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
+            return self._allocate_pinned((rows, row_bytes))
+        if not rows:
+            return torch.empty((0, row_bytes), dtype=torch.uint8, device="cpu")
         block = self._block_for(rows * row_bytes + ALIGNMENT)
         lease = np.ndarray((rows, row_bytes), np.uint8, block, -block.ctypes.data % ALIGNMENT)
         # The tensor's storage holds `lease`, and every view of the tensor holds the storage.

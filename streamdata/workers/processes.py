@@ -22,8 +22,9 @@ import torch
 import torch.multiprocessing  # Teaches pickling between processes to share tensors.
 
 from streamdata.errors import DataWarning, warn
-from streamdata.workers import activity
+from streamdata.threads import activity
 from streamdata.workers.children import errors_fit_to_send, no_import_in_progress, prepare_worker
+from streamdata.workers.inherited import Inherited
 from streamdata.workers.memory import MemoryPool, shared_tensor
 from streamdata.workers.messages import Channel, Message
 
@@ -130,7 +131,8 @@ class ProcessPool:
     ) -> None:
         with _starting:
             ours, theirs = socket.socketpair()
-            process = context.Process(target=_serve, args=(theirs, cells, number, start, arguments), daemon=True)
+            everything = (theirs, cells, number, Inherited.from_this_process(), start, arguments)
+            process = context.Process(target=_serve, args=everything, daemon=True)
             with theirs, no_import_in_progress(context):
                 process.start()
         worker = _Worker(process, ours, Channel(ours, memory, process.is_alive), cells.numpy()[number])
@@ -167,8 +169,10 @@ def _how_it_ended(process: Any) -> str:
 # The rest runs in the workers.
 
 
-def _serve(connection: socket.socket, cells: torch.Tensor, number: int, start: Any, arguments: Any) -> None:
-    prepare_worker()
+def _serve(
+    connection: socket.socket, cells: torch.Tensor, number: int, inherited: Inherited, start: Any, arguments: Any
+) -> None:
+    prepare_worker(inherited)
     activity.attach(cells.numpy()[number])
     channel = Channel(connection, MemoryPool(spares=2), lambda: True)  # `prepare_worker` watches the parent.
     state = start(*arguments)

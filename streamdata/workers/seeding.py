@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 _CALLS_TO_WATCH = 256
+_BATCHES_TO_WATCH = 3  # Of a `collate_fn`, which is called only once for each.
 
 
 def seed_generators(key: int) -> None:
@@ -58,17 +59,18 @@ class SharedSeeding(Seeding):
     are made that way, and watched. If none draws a number, the later ones need no seeds, and run freely.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_code_for_samples: bool) -> None:
         self.needs_idle_caller = True
+        self._calls_to_watch = _CALLS_TO_WATCH if has_code_for_samples else _BATCHES_TO_WATCH
         self._calls = 0
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     @contextmanager
     def session(self) -> Iterator[None]:
         if not self.needs_idle_caller:
             yield
             return
-        with self._turn, generators_restored():
+        with self._lock, generators_restored():
             yield
 
     def call(self, key: int, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -85,7 +87,7 @@ class SharedSeeding(Seeding):
             self.has_drawn = _state_of_generators() != before
 
     def review(self) -> None:
-        self.needs_idle_caller = self.has_drawn or self._calls < _CALLS_TO_WATCH
+        self.needs_idle_caller = self.has_drawn or self._calls < self._calls_to_watch
 
 
 def _state_of_generators() -> tuple[object, ...]:

@@ -139,7 +139,8 @@ def test_preview_draws_the_crops_that_the_model_sees(run, shards, tmp_path):
 
 
 def test_bench_finds_the_limit(run, shards, monkeypatch):
-    monkeypatch.setattr(bench, "read_rows", lambda *a, real=bench.read_rows, **k: time.sleep(0.5) or real(*a, **k))
+    read = bench.read_images
+    monkeypatch.setattr(bench, "read_images", lambda *a, **k: time.sleep(0.5) or read(*a, **k))
     facts = run("bench", shards, "--seconds", 1, "--batch-size", 4, "--size", 16, "--json").facts
     assert facts["limit"] == "reading"
     assert set(facts["images_per_second"]) == {"reading", "decoding", "loader"}

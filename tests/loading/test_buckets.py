@@ -219,7 +219,7 @@ def test_gather_restores_dataset_order(tmp_path, shuffle):
     data = open_dataset(write_data(tmp_path, 2, 31, bad={7}))
     [loader] = ranks_of(data, 5, 1, shuffle=shuffle, drop_last=False)
     labels = torch.cat([labels for _, labels, _ in loader])
-    assert loader.gather(labels).tolist() == [number for number in range(62) if number != 7]
+    assert loader.gather(labels, fill=-1).tolist() == [-1 if number == 7 else number for number in range(62)]
 
 
 def test_a_stand_in_takes_the_batchs_shape_on_any_layout(tmp_path):

@@ -17,9 +17,9 @@ import pytest
 import torch
 
 from streamdata import ImageTransform, Loader, open_dataset
-from streamdata.batch.stages import Job
+from streamdata.batch import pools
+from streamdata.batch.stages import Stages
 from streamdata.cluster import host
-from streamdata.prefetch import prefetcher as executor
 from streamdata.workers.memory import MemoryPool
 from tests.support.resources import in_use, wait_until
 from tests.support.shards import write, write_shards
@@ -43,7 +43,7 @@ def test_nothing_overwrites_a_kept_view_of_a_batch(loader):
 
 
 def test_memory_is_used_again_only_when_its_last_view_is_gone():
-    memory = MemoryPool(spares=2, pinned=False)
+    memory = MemoryPool(spares=2)
     view = memory.take(4, 100)[1:]
     address = view.untyped_storage().data_ptr()
     other = memory.take(4, 100)
@@ -52,12 +52,11 @@ def test_memory_is_used_again_only_when_its_last_view_is_gone():
     assert memory.take(4, 100).data_ptr() == address
 
 
-def test_pinned_memory_is_never_used_again(monkeypatch):
+def test_pinned_memory_is_never_used_again():
     asked = []
-    monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory, **_: asked.append(pin_memory))
-    memory = MemoryPool(spares=2, pinned=True)
+    memory = MemoryPool(spares=2, allocate_pinned=asked.append)
     memory.take(4, 100), memory.take(4, 100)
-    assert asked == [True, True]
+    assert asked == [(4, 100), (4, 100)]
 
 
 def test_leaving_early_or_stopping_at_len_leaks_nothing(loader):
@@ -152,7 +151,7 @@ def test_past_what_threads_can_do_the_kernel_runs_in_processes(shards, monkeypat
 
     threaded, children = run()
     assert not any(children)
-    monkeypatch.setattr(executor, "MOST_THREADS", 0)
+    monkeypatch.setattr(pools, "MOST_THREADS", 0)
     in_processes, children = run()
     assert children[0] and in_processes == threaded
 
@@ -171,14 +170,24 @@ def test_a_lambda_under_spawn_is_a_clear_error(shards, start_method):
 
 def test_a_pass_that_is_closed_in_one_of_its_own_threads_does_not_wait_for_itself(shards, monkeypatch):
     """That is what the garbage collector may do."""
-    before, passes, make = in_use(), [], Job.decode
-    monkeypatch.setattr(Job, "decode", lambda *arguments: (passes and passes.pop().close()) or make(*arguments))
+    before, passes, errors, decode = in_use(), [], [], Stages.decode
+
+    def close_and_decode(*arguments):
+        try:
+            if passes:
+                passes.pop().close()
+        except RuntimeError as error:  # "cannot join current thread", which the batch's future would swallow.
+            errors.append(error)
+        return decode(*arguments)
+
+    monkeypatch.setattr(Stages, "decode", close_and_decode)
     batches = iter(Loader(open_dataset(shards), 2, image_transform=SMALL, num_workers=1, batches_ahead=1))
-    gate, read = threading.Semaphore(1), Job.read
-    monkeypatch.setattr(Job, "read", lambda *arguments: gate.acquire() and read(*arguments))
+    gate, read = threading.Semaphore(1), Stages.read
+    monkeypatch.setattr(Stages, "read", lambda *arguments: gate.acquire() and read(*arguments))
     next(batches)
     passes.append(batches), gate.release()
     wait_until(lambda: not passes and in_use()["threads"] == before["threads"])
+    assert not errors
 
 
 def test_a_pass_may_start_in_inference_mode_and_end_outside_it(shards):

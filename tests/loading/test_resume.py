@@ -115,6 +115,7 @@ def test_the_state_survives_torch_save_and_distributed_checkpoints(shards, tmp_p
     [second] = loaders(data, 10, 1)
     dcp.load({"loader": second}, checkpoint_id=tmp_path / "checkpoint")
     assert second.state_dict() == first.state_dict()
+    first.set_epoch(0)
     assert labels([second]) == labels([first])[20:]
 
 
@@ -145,7 +146,7 @@ def test_a_state_from_other_data_is_refused_with_the_difference(shards, tmp_path
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "later release"),
+        ({"version": 4}, "later release"),
         ({"samples_delivered": 63}, "outside"),
         ({"order": "sequential"}, "sequential"),
     ],
@@ -180,13 +181,6 @@ def test_the_epoch_ends_with_its_last_batch_though_the_iterator_is_not_exhausted
     list(islice(batches, len(loader)))
     assert (loader.state_dict()["epoch"], loader.state_dict()["samples_delivered"]) == (0, 62)
     assert labels([loader]) == epoch_of(shards, 1)
-
-
-def test_an_abandoned_pass_stays_in_the_state_but_starts_again(shards):
-    loader = single(shards, num_workers=2)
-    labels([loader], 2)
-    assert loader.state_dict()["samples_delivered"] == 20
-    assert labels([loader]) == epoch_of(shards, 0)
 
 
 @pytest.mark.parametrize(

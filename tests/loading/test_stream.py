@@ -67,15 +67,15 @@ def test_looking_at_one_batch_does_not_lose_a_restored_position(shards, steps, s
     assert labels([loader]) == epoch_of(shards, epoch)[skipped:]
 
 
-def test_taking_the_same_first_batches_again_and_again_gets_one_warning(shards):
+def test_taking_the_same_first_batch_again_and_again_gets_one_warning(shards):
     loader, evaluation = single(shards), single(shards, shuffle=False)
     with pytest.warns(DataWarning, match=r"loader\.stream\(\)") as caught:
-        assert len({tuple(labels([loader], 2)) for _ in range(5)}) == 1
+        assert len({tuple(labels([loader], 1)) for _ in range(5)}) == 1
     assert len(caught) == 1
     for epoch in range(5):
-        labels([evaluation], 2)
+        labels([evaluation], 1)
         (loader := single(shards) if not epoch else loader).set_epoch(epoch)
-        labels([loader], 2)
+        labels([loader], 1)
 
 
 @pytest.mark.fork

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+import warnings
 import weakref
 from concurrent.futures.process import BrokenProcessPool
 from itertools import islice
@@ -20,9 +21,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from PIL import Image, ImageFile
 
 from streamdata import DataError, Field, ImageTransform, Loader, open_dataset
-from streamdata.batch.stages import Job
+from streamdata.batch.stages import Stages
+from streamdata.cli.main import main
 from streamdata.cluster import host
 from streamdata.formats.decoders import EncodedImage
 from streamdata.workers import seeding
@@ -30,7 +33,8 @@ from streamdata.workers.messages import Message
 from tests.loading.test_exactness import noisy, noisy_text
 from tests.support.ranks import AUGMENT, global_batches, labels, loaders
 from tests.support.resources import in_use, wait_until
-from tests.support.shards import encode, noise, write, write_tar
+from tests.support.server import Server
+from tests.support.shards import encode, noise, write, write_shards, write_tar
 
 
 def process_id(_):
@@ -52,10 +56,12 @@ def test_repr_says_what_will_run(shards, options, description):
 
 
 def test_with_a_tokenizer_images_stay_in_threads_and_draws_stay_seeded(shards, monkeypatch):
-    data, decoders, decode = open_dataset(shards), set(), Job.decode
+    data, decoders, decode = open_dataset(shards), set(), Stages.decode
     options = {"fields": ("image", "text"), "image_transform": AUGMENT, "text_transform": noisy_text}
     expected = global_batches(loaders(data, 12, 1, **options))
-    monkeypatch.setattr(Job, "decode", lambda *given: decoders.add(threading.current_thread().name) or decode(*given))
+    monkeypatch.setattr(
+        Stages, "decode", lambda *given: decoders.add(threading.current_thread().name) or decode(*given)
+    )
     assert global_batches(loaders(data, 6, 2, num_workers=2, **options)) == expected
     assert decoders and all(name.startswith("streamdata-decode") for name in decoders)
 
@@ -103,8 +109,8 @@ def test_persistent_workers_outlive_passes_and_give_the_same_batches(shards, sta
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_prefetching_crosses_the_end_of_an_epoch(shards, monkeypatch, persistent):
-    epochs, read = [], Job.read
-    monkeypatch.setattr(Job, "read", lambda job, spec, usage: epochs.append(spec.epoch) or read(job, spec, usage))
+    epochs, read = [], Stages.read
+    monkeypatch.setattr(Stages, "read", lambda stages, part: epochs.append(part.spec.epoch) or read(stages, part))
     with Loader(open_dataset(shards), 10, fields="label", persistent_workers=persistent) as loader:
         batches = iter(loader) if persistent else loader.stream()
         list(islice(batches, 6))
@@ -281,3 +287,56 @@ def test_ranks_on_one_node_share_its_cores(shards, monkeypatch):
 def test_any_tensor_arrives_as_it_was(tensor):
     arrived = Message.of(tensor).value()
     torch.testing.assert_close(arrived, tensor, rtol=0, atol=0, check_stride=tensor.ndim == 4)
+
+
+def test_in_threads_a_collate_fn_alone_runs_ahead_after_a_few_batches(shards):
+    calls = []
+    batches = iter(Loader(open_dataset(shards), 2, collate_fn=calls.append, worker_type="thread"))
+    list(islice(batches, 3))
+    wait_until(lambda: len(calls) == 6)
+
+
+def default_dtype_and_variable(_):
+    return f"{torch.get_default_dtype()} {os.environ.get('SET_LATE')}"
+
+
+@pytest.mark.parametrize("start_method", ["fork", "forkserver", "spawn"], indirect=True)
+def test_workers_judge_samples_by_the_programs_own_settings(tmp_path, start_method, monkeypatch):
+    photo = encode(noise(0, 30, 30), "PNG")
+    images = {"warned": encode(noise(0, 40, 40)), "refused": encode(noise(0, 50, 50)), "cut": photo[:-500]}
+    data = open_dataset(write_tar(tmp_path / "0.tar", [(f"{name}.jpg", image) for name, image in images.items()]))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    monkeypatch.setenv("SET_LATE", "yes")
+    warnings.simplefilter("error", Image.DecompressionBombWarning)
+    fields = ("key", "image", Field("key", default_dtype_and_variable))
+    torch.set_default_dtype(torch.float64)
+    try:
+        [(keys, _, seen)] = Loader(data, 3, fields=fields, shuffle=False, num_workers=1, worker_type="process")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert ([key.rpartition("/")[2] for key in keys], seen) == (["cut"], ["torch.float64 yes"])
+
+
+@pytest.mark.filterwarnings("ignore::streamdata.DataWarning")
+@pytest.mark.parametrize("shuffle", [True, False], ids=["whole shards", "byte ranges"])
+def test_after_a_timeout_a_stalled_download_does_not_keep_the_program_alive(tmp_path, shuffle):
+    folder = write_shards(tmp_path / "data", [2, 2, 2])
+    assert main(["index", str(folder), "--store", "--workers", "1"]) == 0
+    with Server(folder) as server:
+        server.fault = lambda method, name: "stall" if method == "GET" and name.endswith(".tar") else None
+        code = f"""
+import streamdata
+data = streamdata.open_dataset("{server.url}/{{00000..00002}}.tar")
+try:
+    list(streamdata.Loader(data, 6, shuffle={shuffle}, timeout=2, num_workers=1))
+except TimeoutError:
+    print("timed out", flush=True)
+"""
+        with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as program:
+            try:
+                assert program.stdout.readline() == "timed out\n"
+                assert program.wait(20) == 0  # A stalled request is given up only after 30 s.
+            finally:
+                program.kill()
+        assert any(request.fault == "stall" for request in server.log)

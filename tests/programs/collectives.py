@@ -32,12 +32,16 @@ for is_train in (True, False):
 for shuffle in (False, True):
     loader = Loader(data, 4, fields=("label", "text", "image"), shuffle=shuffle, drop_last=False)
     labels, texts, _ = zip(*loader)
-    assert loader.gather(torch.cat(labels)[:, None] * 2.0).tolist() == [[2.0 * number] for number in good]
-    assert loader.gather([text for batch in texts for text in batch]) == [f"caption {number}" for number in good]
+    doubled = loader.gather(torch.cat(labels)[:, None] * 2.0, fill=-1)
+    assert doubled.tolist() == [[2.0 * number if number in good else -1] for number in range(62)]
+    captions = loader.gather([text for batch in texts for text in batch], drop_bad=True)
+    assert captions == [f"caption {number}" for number in good]
+    with pytest.raises(ValueError, match=r"1 sample\(s\) were bad.*00003.tar/000030"):  # Also where it was not met.
+        loader.gather(torch.cat(labels))
     with pytest.raises(ValueError, match=r"rank 1 passed \d+ rows for the"):
         loader.gather(torch.cat(labels)[rank == 1 :])
 
-rows = loader.gather([{"row": row} for row in torch.cat(labels)[:, None].repeat(1, 100)])
+rows = loader.gather([{"row": row} for row in torch.cat(labels)[:, None].repeat(1, 100)], drop_bad=True)
 assert [row["row"][0].item() for row in rows] == good
 assert {row["row"].untyped_storage().nbytes() for row in rows} == {800}  # Not the tensor that each is a view of.
 with pytest.raises(ValueError, match=r"rank 1 could not send its values.*pickle"):

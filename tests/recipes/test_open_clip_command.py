@@ -15,7 +15,7 @@ from PIL import Image
 from streamdata import ImageTransform
 from streamdata.loading.loader import outputs_of
 from tests.support.ranks import ROOT, torchrun
-from tests.support.shards import encode, jpeg, picture, write_shards, write_tar
+from tests.support.shards import encode, jpeg, picture, write, write_shards, write_tar
 
 pytest.importorskip("open_clip_train.main")
 
@@ -97,7 +97,7 @@ def test_upsampling_factors_are_repeats_and_the_augmentation_runs_in_the_kernel(
     )
     assert not status
     assert Counter(seen) == Counter(captions([*range(8), *[8, 9, 10, 11] * 3]))
-    transform = outputs_of(data["train"]._loader)[0].transform
+    transform = outputs_of(data["train"]._loader)[0].image_transform
     assert isinstance(transform, ImageTransform) and transform.crop.scale == (0.4, 1.0) and transform.augment
 
 
@@ -174,3 +174,10 @@ def test_data_that_is_not_shards_goes_to_open_clips_own_loader(train):
 @pytest.mark.parametrize(("source", "is_ours"), [("a/{0..3}.tar", True), ("cc3m", True), ("a.csv", False)])
 def test_shards_are_told_from_tables(source, is_ours):
     assert open_clip_command._is_shards(source, Namespace(dataset_type="auto")) == is_ours
+
+
+def test_an_open_clip_from_before_its_trainer_had_its_name_is_told_the_least_version(tmp_path, monkeypatch):
+    write(tmp_path / "open_clip_torch-2.24.0.dist-info/METADATA", "Name: open_clip_torch\nVersion: 2.24.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "open_clip_train", None)
+    assert "2.24.0 is too old: the least that works is 2.26.1" in open_clip_command.main([])

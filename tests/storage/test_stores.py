@@ -15,8 +15,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from streamdata import Cache, DataError, Loader, open_dataset
 from streamdata.cli.main import main
-from streamdata.storage import cancellation, traffic
+from streamdata.storage import traffic
 from streamdata.storage.remote import RemoteFolder
+from streamdata.threads import cancellation
 from tests.support.ranks import labels, loaders
 from tests.support.resources import wait_until
 from tests.support.server import FAULTS, Handler, Server

@@ -9,7 +9,7 @@ from streamdata.datasets.reading import read_records
 from streamdata.errors import SampleError
 from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.images import StoredImage
-from streamdata.formats.sources import Source, look_up
+from streamdata.formats.sources import FieldSource, look_up
 from streamdata.imaging.headers import read_headers
 from streamdata.order.hashing import Ints
 from streamdata.shards.bound import BoundShard
@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 256
 _WHOLE_IMAGES_AT_ONCE = 16
 
 
-def read_shard(bound: BoundShard, source: Source = "image") -> Headers:
+def read_shard(bound: BoundShard, source: FieldSource = "image") -> Headers:
     """Returns each sample's header, read from the start of its image where that is enough, and else from all of it."""
     count = bound.shard.count
     headers = np.zeros((count, 3), np.int64)
@@ -36,7 +36,7 @@ def read_shard(bound: BoundShard, source: Source = "image") -> Headers:
     return completed(headers, bound, source)
 
 
-def completed(headers: Ints, bound: BoundShard, source: Source) -> Headers:
+def completed(headers: Ints, bound: BoundShard, source: FieldSource) -> Headers:
     """Reads the whole image where a row has no size."""
     unknown = np.flatnonzero(~headers[:, :2].all(axis=1)).tolist()
     for first in range(0, len(unknown), _WHOLE_IMAGES_AT_ONCE):
@@ -45,7 +45,7 @@ def completed(headers: Ints, bound: BoundShard, source: Source) -> Headers:
     return np.minimum(headers, np.iinfo(np.uint16).max).astype(HEADER.base)
 
 
-def _starts_of_members(bound: BoundShard, rows: range, source: Source) -> dict[int, StoredImage]:
+def _starts_of_members(bound: BoundShard, rows: range, source: FieldSource) -> dict[int, StoredImage]:
     """Returns the first bytes of the images, by row, for the rows whose image can be read in part."""
     spans = {}
     for row in rows:
@@ -57,7 +57,9 @@ def _starts_of_members(bound: BoundShard, rows: range, source: Source) -> dict[i
     return dict(zip(spans, read_spans(list(spans.values()), by_range=set())))
 
 
-def whole_images(bound: BoundShard, rows: list[int], source: Source, *, by_range: bool = False) -> list[StoredImage]:
+def whole_images(
+    bound: BoundShard, rows: list[int], source: FieldSource, *, by_range: bool = False
+) -> list[StoredImage]:
     images: list[StoredImage] = []
     for record in read_records([(bound, row) for row in rows], (source,), by_range=by_range):
         try:

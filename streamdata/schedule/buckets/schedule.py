@@ -1,52 +1,54 @@
 """The schedule for `AspectBuckets`: steps of images that are alike in shape, and the bucket that each step gets.
 
 All ranks must choose the same bucket without talking, and none should need the sizes of the whole global batch.
-So a few strips of `order/sorted_steps.py`, the same on every rank, *vote* for all.
+So the bucket is chosen by the images in a few *shared* groups of columns, which every rank sorts beside its own.
 """
 
-import threading
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from streamdata.datasets.blend import Blend
-from streamdata.imaging.buckets import Aspects, aspects_of
+from streamdata.imaging.buckets import AspectBuckets, Aspects
 from streamdata.order.hashing import Ints
+from streamdata.order.reordering import Reordering
 from streamdata.order.stand_ins import Candidates, candidates_for
+from streamdata.schedule.buckets.saved import Sorting, digest_of
 from streamdata.schedule.buckets.sizes import ImageSizes
-from streamdata.schedule.buckets.sorted_steps import CHUNK_STEPS, SortedChunk, SortedSteps, Stretch
-from streamdata.schedule.schedule import BatchSpec, Pass, Schedule, Sorting
+from streamdata.schedule.buckets.sorted_steps import CHUNK_STEPS, SHARED_COLUMNS, SortedChunk, SortedSteps, Stretch
+from streamdata.schedule.schedule import RuleState, Schedule, ScheduleSettings
+from streamdata.schedule.spec import BatchSpec
 from streamdata.shards.shard import Shard
 
-_LARGEST_BATCH_THAT_ALL_VOTE_IN = 512
-_VOTERS = 128
-_CHUNKS_KEPT = 4
 _REFERENCE_SAMPLES = 1024
 _SHARDS_FOR_A_REFERENCE_SHARD = 16
 
 
 class BucketSchedule(Schedule):
-    reach = CHUNK_STEPS
+    most_steps_moved = CHUNK_STEPS
 
-    def __init__(self, blend: Blend, settings: Pass) -> None:
+    def __init__(
+        self, blend: Blend, settings: ScheduleSettings, buckets: AspectBuckets, sizes: ImageSizes, saved: Sorting | None
+    ) -> None:
         super().__init__(blend, settings)
-        assert settings.bucketing
-        self._bucketing = settings.bucketing
-        self._sizes = ImageSizes(blend, self._bucketing.source, exif_orientation=self._bucketing.exif_orientation)
-        stretches = settings.sorting.stretches if settings.sorting else ()
+        stretches = saved.stretches if saved else ()
         if not stretches or stretches[-1].global_batch != self.steps.global_batch:
             stretches = (*stretches, Stretch(self.steps.start, self.steps.global_batch))
-        self.sorting = Sorting(self._bucketing.name, stretches)
-        self._order = SortedSteps(self.plan, stretches, lambda samples: aspects_of(self._sizes.of(samples)))
+        self._buckets = buckets
+        self._sizes = sizes
+        self._order = SortedSteps(self.plan, stretches, sizes.aspects)
         self._chunks = self._order.chunks
-        self._sorted: dict[tuple[range, range], SortedChunk] = {}
         self._known_reference: Aspects | None = None
-        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as within a copy of a loader, sorts again."""
-        return BucketSchedule, (self.blend, self.settings)
+        return self.settings.schedule, (self.blend,)
+
+    def spec(self, step: int) -> BatchSpec:
+        spec = super().spec(step)
+        height, width = self._buckets.best_for(self._deciding_aspects(step))
+        return replace(spec, choice=spec.choice._replace(bucket=(height, width)))
 
     def positions(self, step: int) -> Ints:
         places = self._own_places(step)
@@ -59,13 +61,18 @@ class BucketSchedule(Schedule):
             positions[~in_tail] = chunk.positions[row, chunk.find(columns)]
         return positions
 
-    def spec(self, step: int) -> BatchSpec:
-        spec = super().spec(step)
-        height, width = self._bucketing.buckets.best_for(self._votes(step))
-        return replace(spec, choice=spec.choice._replace(bucket=(height, width)))
+    def rule_state(self, delivered: int) -> RuleState:
+        sorting = Sorting(self._order.stretches, self._sizes.origins())
+        shared = self._shared_groups
+        if len(shared):
+            left_over = self._order.left_over(delivered, shared)
+            sorting = replace(sorting, digest=digest_of(left_over))
+            if len(shared) == len(self._order.all_groups):
+                sorting = replace(sorting, left_over=Reordering.of(delivered, left_over))
+        return sorting.to_json(self.settings.rule.name)
 
     def stand_ins(self, step: int, positions: Ints) -> list[Candidates]:
-        """They avoid the samples of the global batch that every layout of ranks knows: the strip's and the voters'."""
+        """Stand-ins avoid the samples that every layout of ranks knows: those of the own and the shared groups."""
         own_places = self._own_places(step)
         place_of = dict(zip(self.positions(step).tolist(), own_places.tolist()))
         sorted_places = own_places[own_places < self._chunks.tail_start]
@@ -76,8 +83,8 @@ class BucketSchedule(Schedule):
                 known = self._order.tail()
             else:
                 chunk, row, _ = self._look_up(sorted_places)
-                strip = self._order.strips_of(np.array([(place - self._chunks.start) % self.steps.global_batch]))
-                known = chunk.positions[row, chunk.find(self._order.columns_of(np.union1d(strip, self._voters)))]
+                columns = self._order.columns_of(self._groups_to_sort(np.array([place])))
+                known = chunk.positions[row, chunk.find(columns)]
             taken = set(self.plan.samples(known).tolist())
             candidates += candidates_for(self.plan, np.array([position]), taken, self.blend.is_skipped)
         return candidates
@@ -87,61 +94,55 @@ class BucketSchedule(Schedule):
         places = places[places < self._chunks.tail_start]
         if not len(places) or not self._sizes.needs_downloads():
             return []
-        steps, own_strips = key = self._key_of(places)
-        if key in self._sorted:
+        steps = self._chunks.around(int(places[0]))
+        groups = self._groups_to_sort(places)
+        if self._order.is_sorted(steps, groups):
             return []
-        positions = self._order.unsorted(steps, self._order.columns_of(np.union1d(own_strips, self._voters)))
+        positions = self._order.unsorted(steps, self._order.columns_of(groups))
         return self._sizes.shards_to_read(self.plan.samples(positions.ravel()))
 
     def _own_places(self, step: int) -> Ints:
         rank = self.settings.rank
         return np.array(self.steps.positions(step)[self.steps.share(step, range(rank, rank + 1))], np.int64)
 
-    def _key_of(self, places: Ints) -> tuple[range, range]:
-        """The chunk and the strips of some places that follow each other within a step."""
-        first, last = self._order.strips_of((places[[0, -1]] - self._chunks.start) % self.steps.global_batch).tolist()
-        return self._chunks.around(int(places[0])), range(first, last + 1)
+    def _groups_to_sort(self, places: Ints) -> Ints:
+        """Returns the shared groups, and the groups of some places that follow each other within a step."""
+        first, last = self._order.groups_of((places[[0, -1]] - self._chunks.start) % self.steps.global_batch).tolist()
+        return np.union1d(np.arange(first, last + 1), self._shared_groups)
 
     def _look_up(self, places: Ints) -> tuple[SortedChunk, int, Ints]:
-        """The sorted chunk that has those places and the voters, and the places' row and columns."""
-        steps, strips = key = self._key_of(places)
-        with self._lock:
-            chunk = self._sorted.pop(key, None) or self._order.sort(steps, np.union1d(strips, self._voters))
-            self._sorted[key] = chunk
-            if len(self._sorted) > _CHUNKS_KEPT:
-                del self._sorted[next(iter(self._sorted))]
+        """Returns the sorted chunk that has those places, and their row and columns in it."""
+        steps = self._chunks.around(int(places[0]))
+        chunk = self._order.sorted_chunk(steps, self._groups_to_sort(places))
         rows, columns = np.divmod(places - self._chunks.first_place(steps.start), self.steps.global_batch)
         return chunk, int(rows[0]), columns
 
-    def _votes(self, step: int) -> Aspects:
-        """The tail goes by the votes of the step before it, since a short tail borrows from that."""
+    def _deciding_aspects(self, step: int) -> Aspects:
+        """Returns the aspects that choose the bucket. The tail has those of the step before, which it borrows from."""
         chunks = self._chunks
+        shared = self._shared_groups
         if not chunks.full_steps:
-            if not len(self._voters):
+            if not len(shared):
                 return self._reference
             tail = self._order.tail()
-            return aspects_of(self._sizes.of(self.plan.samples(tail[:: -(-len(tail) // _VOTERS)])))
+            return self._sizes.aspects(self.plan.samples(tail[:: -(-len(tail) // SHARED_COLUMNS)]))
 
         row_start = chunks.first_place((self.steps.positions(step).start - chunks.start) // chunks.global_batch)
         row_start = min(row_start, chunks.tail_start - chunks.global_batch)
         # Any columns of the row would do. Those that this rank has in a full step are sorted already.
         first = row_start + self.settings.rank * self.steps.batch_size
         chunk, row, _ = self._look_up(np.array([first, first + self.steps.batch_size - 1]))
-        if len(self._voters):
-            return chunk.measures[row, np.isin(self._order.strips_of(chunk.columns), self._voters)]
-        shares = (chunk.ranks[row] + (np.arange(_VOTERS) + 0.5) / _VOTERS) / len(chunk.ranks)
+        if len(shared):
+            return chunk.measures[row, np.isin(self._order.groups_of(chunk.columns), shared)]
+        shares = (chunk.ranks[row] + (np.arange(SHARED_COLUMNS) + 0.5) / SHARED_COLUMNS) / len(chunk.ranks)
         return self._reference[(shares * len(self._reference)).astype(int)]
 
     @property
-    def _voters(self) -> Ints:
-        """Strips. There are none if a node would have to fetch other lanes' shards to hear them."""
-        strips = len(self._order.strip_edges) - 1
+    def _shared_groups(self) -> Ints:
+        """There are no shared groups if a node would have to fetch the shards of other lanes to sort them."""
         if max(self.plan.shuffle.lanes) > 1 and self._sizes.needs_downloads():
             return np.empty(0, np.int64)
-        if self.steps.global_batch <= _LARGEST_BATCH_THAT_ALL_VOTE_IN:
-            return np.arange(strips)
-        count = -(-_VOTERS * strips // self.steps.global_batch)
-        return np.arange(count) * strips // count
+        return self._order.shared_groups
 
     @property
     def _reference(self) -> Aspects:
@@ -151,7 +152,7 @@ class BucketSchedule(Schedule):
         return self._known_reference
 
     def _read_reference(self) -> Aspects:
-        """In place of voters: sorted aspects from the first few shards of each source, in the shares of the mix."""
+        """Returns sorted aspects from the first few shards of each source, to use in place of the shared groups."""
         aspects = []
         for number, source in enumerate(self.blend.sources):
             wanted = -(-_REFERENCE_SAMPLES * self.blend.quotas[number] // len(self.blend))
@@ -163,11 +164,5 @@ class BucketSchedule(Schedule):
             places = np.arange(wanted) % at_hand
             arrangement = source.layout().arrangement
             indices = places if arrangement is None else arrangement[places]
-            aspects.append(aspects_of(self._sizes.of(self.blend.starts[number] + indices)))
+            aspects.append(self._sizes.aspects(self.blend.starts[number] + indices))
         return np.sort(np.concatenate(aspects))
-
-
-def schedule_for(blend: Blend, settings: Pass) -> Schedule:
-    if settings.bucketing:
-        return BucketSchedule(blend, settings)
-    return Schedule(blend, settings)

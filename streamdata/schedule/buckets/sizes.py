@@ -1,29 +1,32 @@
 """The size of each sample's image, known before it is loaded.
 
-A shard's sizes are a row of `HEADER` for each sample. They come from the first of these that it has:
+The shards of a folder take their sizes from the columns `width` and `height` if the first shard has no sizes in a
+stored index, and a few of its images bear the columns out. Columns may instead describe the images as they were
+before a download resized or padded them, and they say nothing of EXIF orientation. Otherwise the sizes come from the
+images' headers, which a stored index may hold already. What is read is kept in the user's cache.
 
-- the index that is stored beside the data;
-- columns `width` and `height`, if a few images of the folder's first shard bear them out. They may instead describe
-  the images as they were before a download resized or padded them, and they say nothing of EXIF orientation;
-- the images' headers.
-
-The last two are read once, and kept in the user's cache.
+Columns and headers can differ a little, and then sort differently. So an epoch that is resumed keeps the choice that
+it began with.
 """
 
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
 from contextlib import suppress
+from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamdata.datasets.blend import Blend
-from streamdata.formats.sources import Source, name_of
-from streamdata.imaging.buckets import aspects_of
+from streamdata.formats.sources import FieldSource, name_of
+from streamdata.imaging.buckets import Aspects, aspects_of
 from streamdata.imaging.geometry import Sizes
 from streamdata.imaging.headers import read_headers
 from streamdata.order.hashing import Ints
 from streamdata.schedule.buckets.headers import HEADER, SECTION, Headers, completed, read_shard, whole_images
+from streamdata.schedule.buckets.saved import SizeOrigins
 from streamdata.shards.bound import BoundShard
 from streamdata.shards.index import table_path
 from streamdata.shards.shard import Shard
@@ -38,82 +41,175 @@ _SAME_ASPECT = 0.02
 _SHARE_THAT_MUST_AGREE = 0.9
 
 
+class _Origin(IntEnum):
+    """Where a shard's sizes come from."""
+
+    HEADERS = 0
+    COLUMNS = 1
+    UNRECORDED = 2  # A state of version 2 took each shard's stored sizes, else trusted columns, else its headers.
+    UNKNOWN = 3  # The shard is skipped, or was when the epoch began.
+
+
 class ImageSizes:
-    def __init__(self, blend: Blend, source: Source, *, exif_orientation: bool) -> None:
+    def __init__(
+        self, blend: Blend, source: FieldSource, *, exif_orientation: bool, saved: list[SizeOrigins] | None = None
+    ) -> None:
+        """`saved` is what `origins` returned earlier in the same epoch."""
         self._blend = blend
         self._source = source
         self._exif_orientation = exif_orientation
-        self._by_shard: OrderedDict[BoundShard, Headers] = OrderedDict()
+        self._saved = saved
+        self._first_shards = _first_of_each_folder(blend)
+        self._by_shard: OrderedDict[tuple[BoundShard, bool], Headers] = OrderedDict()
         self._trusted: dict[tuple[object, ...], bool] = {}
-        self._first_shards = _first_of_each_origin(blend)
+        self._lost: set[Shard] = set()
+        self._chosen: list[Ints] | None = None
+        self._described: list[SizeOrigins] | None = None
         self._needs_downloads: bool | None = None
         self._lock = threading.Lock()
 
-    def of(self, samples: Ints) -> Sizes:
-        """As the images will be when they are decoded. Zeros for one that is missing or damaged."""
+    def aspects(self, samples: Ints) -> Aspects:
+        """Returns the aspect that each image will have when it is decoded. A damaged or lost one counts as square."""
         headers = np.zeros((len(samples), 3), np.int64)
-        for source, where, indices in self._blend.by_source(samples):
-            numbers, rows = source.find(indices)
-            order = np.argsort(numbers, kind="stable")
-            distinct, starts = np.unique(numbers[order], return_index=True)
-            for number, own in zip(distinct.tolist(), np.split(order, starts[1:])):
-                if not source.is_skipped[number]:
-                    headers[where[own]] = self._headers(source.bound[number])[rows[own]]
+        for bound, origin, where, rows in self._by_shards(samples):
+            if origin != _Origin.UNKNOWN:
+                headers[where] = self._headers(bound, origin)[rows]
         sizes = headers[:, :2]
         if self._exif_orientation:
             is_turned = headers[:, 2] == 1
             sizes[is_turned] = sizes[is_turned, ::-1]
-        return sizes
+        return aspects_of(sizes)
+
+    def origins(self) -> list[SizeOrigins]:
+        """Returns where the sizes come from, for a state. It is the same on every rank."""
+        if self._described is None:
+            described = []
+            for origins in self._origins():
+                unknown = origins == _Origin.UNKNOWN
+                from_columns = None if _Origin.UNRECORDED in origins else _runs(origins == _Origin.COLUMNS)
+                described.append(SizeOrigins(from_columns, np.flatnonzero(unknown).tolist()))
+            self._described = described
+        return self._described
+
+    def lost_shards(self) -> set[Shard]:
+        """Returns the shards that can no longer give the sizes that they gave when the state was saved."""
+        self._origins()
+        return self._lost
+
+    def shards_of(self, samples: Ints) -> list[Shard]:
+        """Returns the shards that hold the samples, the skipped ones too."""
+        return [bound.shard for bound, _, _, _ in self._by_shards(samples)]
 
     def needs_downloads(self) -> bool:
-        """Whether shards have to be fetched to learn their sizes. The answer is the same on every node."""
+        """Tells whether shards have to be fetched to learn their sizes. The answer is the same on every node."""
         if self._needs_downloads is None:
-            remote = [first for first in self._first_shards.values() if first.shard.file.folder.is_remote]
-            self._needs_downloads = not all(self._is_known_from_afar(first) for first in remote)
+            firsts = set(self._first_shards.values())
+            needs_downloads = False
+            for source, origins in zip(self._blend.sources, self._origins()):
+                for bound, origin in zip(source.bound, origins.tolist()):
+                    if bound in firsts and bound.shard.file.folder.is_remote and origin != _Origin.UNKNOWN:
+                        needs_downloads |= not self._is_known_from_afar(bound, origin)
+            self._needs_downloads = needs_downloads
         return self._needs_downloads
 
     def shards_to_read(self, samples: Ints) -> list[Shard]:
-        """Those that `of` would have to look into."""
+        """Returns the shards that `aspects` would have to look into."""
         shards = []
-        for source, _, indices in self._blend.by_source(samples):
-            for number in np.unique(source.find(indices)[0]).tolist():
-                bound = source.bound[number]
-                if bound.shard.is_skipped or bound in self._by_shard or self._is_known_from_afar(bound):
-                    continue
-                if not self._path(bound).exists():
-                    shards.append(bound.shard)
+        for bound, origin, _, _ in self._by_shards(samples):
+            if origin == _Origin.UNKNOWN or self._is_known_from_afar(bound, origin):
+                continue
+            is_at_hand = (bound, self._uses_columns(bound, origin)) in self._by_shard or self._path(bound).exists()
+            if not is_at_hand:
+                shards.append(bound.shard)
         return shards
 
-    def _is_known_from_afar(self, bound: BoundShard) -> bool:
+    def _by_shards(self, samples: Ints) -> Iterator[tuple[BoundShard, int, Ints, Ints]]:
+        """Yields each shard that has some of the samples, its origin, which of them it has, and their rows."""
+        owners = self._blend.source_of(samples)
+        for owner in np.unique(owners).tolist():
+            source = self._blend.sources[owner]
+            where = np.flatnonzero(owners == owner)
+            numbers, rows = source.find(samples[where] - self._blend.starts[owner])
+            order = np.argsort(numbers, kind="stable")
+            distinct, starts = np.unique(numbers[order], return_index=True)
+            origins = self._origins()[owner][distinct].tolist()
+            for number, origin, own in zip(distinct.tolist(), origins, np.split(order, starts[1:])):
+                yield source.bound[number], origin, where[own], rows[own]
+
+    def _origins(self) -> list[Ints]:
+        """Returns the `_Origin` of each shard of each source."""
+        if self._chosen is None:
+            chosen = []
+            for number, source in enumerate(self._blend.sources):
+                if not self._blend.quotas[number]:
+                    origins = [_Origin.HEADERS.value] * len(source.bound)  # None of its sizes is asked for.
+                elif self._saved is None:
+                    origins = [self._choose_origin(bound) for bound in source.bound]
+                else:
+                    saved = _saved_origins(self._saved[number], len(source.bound))
+                    origins = list(map(self._resume_origin, source.bound, saved.tolist()))
+                chosen.append(np.array(origins, np.int64))
+            self._chosen = chosen
+        return self._chosen
+
+    def _choose_origin(self, bound: BoundShard) -> int:
+        if bound.shard.is_skipped:
+            return _Origin.UNKNOWN
+        first = self._first_shards.get(_folder_of(bound))
+        if first and self._stored(first) is None and _may_have_size_columns(bound) and self._trusts_columns(bound):
+            return _Origin.COLUMNS
+        return _Origin.HEADERS
+
+    def _resume_origin(self, bound: BoundShard, saved: int) -> int:
+        """Returns the saved origin if the shard can still give those sizes. Otherwise it notes the shard as lost."""
+        is_skipped = bound.shard.is_skipped
+        if saved == _Origin.COLUMNS:
+            is_lost = is_skipped or not _may_have_size_columns(bound)
+        else:
+            is_lost = saved != _Origin.UNKNOWN and is_skipped and self._stored(bound) is None
+        if not is_lost:
+            return saved
+        self._lost.add(bound.shard)
+        return _Origin.UNKNOWN if is_skipped else _Origin.HEADERS
+
+    def _uses_columns(self, bound: BoundShard, origin: int) -> bool:
+        if origin == _Origin.UNRECORDED:
+            return self._stored(bound) is None and self._trusts_columns(bound)
+        return origin == _Origin.COLUMNS
+
+    def _is_known_from_afar(self, bound: BoundShard, origin: int) -> bool:
         """Columns are matched to samples by name, and without a stored index only the shard itself has the names."""
-        return self._stored(bound) is not None or (bound.shard.has_offsets and self._trusts_columns(bound))
+        if self._uses_columns(bound, origin):
+            return bound.shard.has_offsets
+        return self._stored(bound) is not None
 
     def _trusts_columns(self, bound: BoundShard) -> bool:
         if self._source != "image" or self._exif_orientation:
             return False
-        origin = _origin_of(bound)
-        if origin not in self._trusted:
-            first = self._first_shards[origin]
+        folder = _folder_of(bound)
+        if folder not in self._trusted:
+            first = self._first_shards[folder]
             is_trusted = False
             if _may_have_size_columns(first):
                 path = derived_path("columns describe images", first.columns_version, first.places.image)
                 verdict = derive(path, lambda file: file.write(bytes([_columns_describe_images(first)])))
                 is_trusted = bool(verdict[0])
-            self._trusted[origin] = is_trusted
-        return self._trusted[origin]
+            self._trusted[folder] = is_trusted
+        return self._trusted[folder]
 
-    def _headers(self, bound: BoundShard) -> Headers:
+    def _headers(self, bound: BoundShard, origin: int) -> Headers:
+        uses_columns = self._uses_columns(bound, origin)
         with self._lock:
-            headers = self._by_shard.get(bound)
-        if headers is None:
-            headers = self._stored(bound)
-        if headers is None and self._trusts_columns(bound):
+            headers = self._by_shard.get((bound, uses_columns))
+        if headers is None and uses_columns:
             path = derived_path(SECTION, bound.columns_version, bound.places.image)
             headers = _parsed(derive(path, lambda file: file.write(_from_columns(bound).tobytes())), bound.shard.count)
         if headers is None:
+            headers = self._stored(bound)
+        if headers is None:
             headers = self._cached_or_read(bound)
         with self._lock:
-            self._by_shard[bound] = headers
+            self._by_shard[bound, uses_columns] = headers
             if len(self._by_shard) > _MOST_SHARDS_MAPPED:
                 self._by_shard.popitem(last=False)
         return headers
@@ -121,12 +217,12 @@ class ImageSizes:
     def _stored(self, bound: BoundShard) -> Headers | None:
         if self._source != "image" or bound.places.image is not None:
             return None
-        return _parsed(bound.shard.stored_section(SECTION), bound.shard.count)
+        return _parsed(bound.shard.index.stored_section(SECTION), bound.shard.count)
 
     def _path(self, bound: BoundShard) -> Path:
         shard = bound.shard
         file = shard.file
-        rows = (shard.count, shard.grouping, name_of(self._source), bound.places.image)
+        rows = (shard.count, shard.index.grouping, name_of(self._source), bound.places.image)
         return table_path(SECTION, file.folder.identify(file.name), *file.stamp, *rows)
 
     def _cached_or_read(self, bound: BoundShard) -> Headers:
@@ -144,17 +240,31 @@ class ImageSizes:
         return headers
 
 
-def _first_of_each_origin(blend: Blend) -> dict[tuple[object, ...], BoundShard]:
+def _saved_origins(saved: SizeOrigins, shards: int) -> Ints:
+    origins = np.full(shards, _Origin.UNRECORDED if saved.from_columns is None else _Origin.HEADERS, np.int64)
+    for start, stop in saved.from_columns or ():
+        origins[start:stop] = _Origin.COLUMNS
+    origins[saved.unknown] = _Origin.UNKNOWN
+    return origins
+
+
+def _runs(mask: NDArray[np.bool_]) -> list[list[int]]:
+    """Returns the start and the stop of each run of true values."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return edges.reshape(-1, 2).tolist()
+
+
+def _first_of_each_folder(blend: Blend) -> dict[tuple[object, ...], BoundShard]:
     first: dict[tuple[object, ...], BoundShard] = {}
     for source in blend.sources:
         for bound in source.bound:
             if bound.shard.count and not bound.shard.is_skipped:
-                first.setdefault(_origin_of(bound), bound)
+                first.setdefault(_folder_of(bound), bound)
     return first
 
 
-def _origin_of(bound: BoundShard) -> tuple[object, ...]:
-    """The same for shards that were presumably written alike."""
+def _folder_of(bound: BoundShard) -> tuple[object, ...]:
+    """Returns a key that is the same for shards that were presumably written alike."""
     return bound.shard.file.folder.identify(), bound.places.image, tuple(bound.joined_names)
 
 
@@ -164,7 +274,7 @@ def _may_have_size_columns(bound: BoundShard) -> bool:
 
 
 def _sizes_in_columns(bound: BoundShard) -> Sizes:
-    """Zeros where they have none."""
+    """Returns the sizes that the columns claim, with zeros where they have none."""
     sizes = np.zeros((bound.shard.count, 2), np.int64)
     table = bound.read_columns(_SIZE_COLUMNS) if _may_have_size_columns(bound) else None
     if table is None or table.num_columns < len(_SIZE_COLUMNS):
@@ -198,7 +308,7 @@ def _load(path: Path, count: int) -> Headers | None:
 
 
 def _parsed(data: memoryview | None, count: int) -> Headers | None:
-    """None unless it has a row for each sample, as it may not after a crash."""
+    """Returns None unless the data has a row for each sample, as it may not after a crash."""
     if data is None or len(data) != count * HEADER.itemsize:
         return None
     return np.frombuffer(data, HEADER.base).reshape(count, 3)

@@ -11,10 +11,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from typing import Any, TypeVar
 
-from streamdata.storage import cancellation
-from streamdata.workers import activity
+from streamdata.threads import activity, cancellation
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+_SECONDS_TO_GIVE_UP = 0.5
 
 _Task = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
 
@@ -22,14 +24,19 @@ _Task = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
 class ThreadPool:
     """Threads start as tasks come, up to `count`."""
 
-    def __init__(self, count: int, name: str) -> None:
+    def __init__(self, count: int, name: str, *, within_current: bool = False) -> None:
+        """With `within_current`, the tasks are also told to give up when the calling thread is."""
         self._count = count
         self._name = name
-        self._stopped = cancellation.new_signal()
+        self._stopped = cancellation.new_signal(within_current=within_current)
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._cells: list[list[int]] = []
         self._lock = threading.RLock()
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped.is_set()
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         future: Future[T] = Future()
@@ -86,7 +93,7 @@ class ThreadPool:
 
 
 def results_of(futures: Sequence[Future[T]]) -> list[T]:
-    """In order. On an error, or once this thread's own pool stops, the rest are cancelled."""
+    """Returns the results in order. On an error, or once this thread's own pool stops, the rest are cancelled."""
     try:
         while wait(futures, timeout=0.1, return_when="FIRST_EXCEPTION").not_done:
             cancellation.pause()
@@ -97,3 +104,16 @@ def results_of(futures: Sequence[Future[T]]) -> list[T]:
     finally:
         for future in futures:
             future.cancel()
+
+
+def map_at_once(function: Callable[[T], R], items: Sequence[T], *, threads: int, name: str) -> list[R]:
+    """Returns the function's result for each item, from calls that overlap. After an error, the rest give up."""
+    if len(items) < 2:
+        return [function(item) for item in items]
+    pool = ThreadPool(threads, name, within_current=True)
+    try:
+        futures = [pool.submit(function, item) for item in items]
+        return [future.result() for future in futures]
+    finally:
+        pool.stop()
+        pool.join(time.monotonic() + _SECONDS_TO_GIVE_UP)

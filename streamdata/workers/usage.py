@@ -1,4 +1,4 @@
-"""What making a batch cost."""
+"""What the workers spent on a batch, in seconds and bytes."""
 
 import time
 from collections import defaultdict

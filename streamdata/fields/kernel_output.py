@@ -1,0 +1,151 @@
+"""An output whose images the C kernel decodes, crops and normalises."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+
+from streamdata.fields.collate import StackTensors
+from streamdata.fields.output import Output
+from streamdata.fields.part import Column, Part
+from streamdata.formats.decoders import EncodedImage
+from streamdata.imaging.buckets import AspectBuckets
+from streamdata.imaging.formats import Format
+from streamdata.imaging.transform import ImageTransform, view_of
+from streamdata.imaging.views import View, ViewJob, render_views
+from streamdata.schedule.buckets.rule import BucketRule
+from streamdata.schedule.schedule import BatchingRule
+from streamdata.schedule.spec import BatchSpec
+
+
+@dataclass(frozen=True)
+class KernelOutput(Output):
+    """The output of an `ImageTransform`. Its `transform` is what the user gave as `then`."""
+
+    image_transform: ImageTransform
+    has_device: bool  # Whether the loader delivers to a device, where images can be normalised.
+    crop_columns: tuple[int, ...] = ()  # Those of the field `crop`, if that describes this output.
+
+    @property
+    def holds_images(self) -> bool:
+        return True
+
+    @property
+    def has_known_shape(self) -> bool:
+        return not self.reaches_users_code
+
+    def batching_rule(self) -> BatchingRule | None:
+        size = self.image_transform.size
+        if not isinstance(size, AspectBuckets):
+            return None
+        if len(self.sources) > 1:
+            raise ValueError(
+                f"AspectBuckets sorts samples by one image each, and the field {self.name!r} is a OneOf.\n"
+                "Put a field with one source and AspectBuckets before it."
+            )
+        return BucketRule(size, self.sources[0], self.exif_orientation)
+
+    def pixel_format(self, spec: BatchSpec | None) -> Format | None:
+        if self.reaches_users_code:
+            return None
+        return self._view(spec).format
+
+    def device_format(self, spec: BatchSpec) -> Format | None:
+        if not self.has_device:
+            return None
+        view = self._final_view(spec)
+        if self._is_normalized_on_device(view):
+            return view.format
+        return None
+
+    def finish_decoding(self, part: Part) -> None:
+        """Nothing is left to do after `render`."""
+
+    def collate(self, column: Column, spec: BatchSpec, stack_tensors: StackTensors) -> Any:
+        if column.pixels is None:
+            return super().collate(column, spec, stack_tensors)
+        return self._view(spec).as_batch(column.pixels, column.values)
+
+    def empty_batch(self, spec: BatchSpec) -> Any:
+        view = self._view(spec)
+        return view.as_batch(torch.empty((0, view.format.image_bytes), dtype=torch.uint8, device="cpu"), [])
+
+    def _view(self, spec: BatchSpec | None) -> View:
+        """Returns what the kernel makes, which is uint8 if the device does the normalising."""
+        view = self._final_view(spec)
+        if self._is_normalized_on_device(view):
+            return replace(view, format=replace(view.format, dtype=torch.uint8))
+        return view
+
+    def _final_view(self, spec: BatchSpec | None) -> View:
+        if spec is None:
+            return view_of(self.image_transform, None)
+        return view_of(self.image_transform, spec.epoch, spec.choice)
+
+    def _is_normalized_on_device(self, view: View) -> bool:
+        return self.has_device and not self.reaches_users_code and view.can_normalize_on_device
+
+    def _start_job(self, part: Part) -> ViewJob:
+        view = self._view(part.spec)
+        pixels = part.columns[self.number].pixels
+        out = np.empty((len(part), view.format.image_bytes), np.uint8) if pixels is None else pixels.numpy()
+        boxes = np.zeros((len(part), 7), np.int64) if self.crop_columns else None
+        sizes = np.zeros((len(part), 2), np.int64) if view.has_patches else None
+        return ViewJob(view, self.random_keys(part.spec), out, boxes, sizes)
+
+    def _finish_job(self, part: Part, job: ViewJob) -> None:
+        column = part.columns[self.number]
+        if column.pixels is None:
+            column.values = job.samples()
+        elif job.outputs is None:
+            column.values = [None] * len(part)
+        else:
+            column.values = job.outputs.tolist()
+        for number in self.crop_columns:
+            part.columns[number].values = list(torch.from_numpy(np.array(job.boxes)))
+
+    def _as_kernel_input(self, value: Any) -> Any:
+        if isinstance(value, EncodedImage):
+            return value.stored
+        if isinstance(value, bytes):  # A member whose extension we do not know.
+            return value
+        if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] == (3,) and value.size:
+            return np.ascontiguousarray(value)
+        kind = type(value).__name__
+        if isinstance(value, np.ndarray | torch.Tensor):
+            kind = f"{value.dtype} array of shape {tuple(value.shape)}"
+        raise TypeError(
+            f"The field {self.name!r} has an ImageTransform, and its value is a {kind}.\n"
+            "That takes an image file, or uint8 pixels of height × width × 3."
+        )
+
+
+def runs_in_kernel(transform: object) -> TypeGuard[ImageTransform]:
+    """Tells whether the kernel can run a transform. A subclass that overrides the call is the user's own code."""
+    return isinstance(transform, ImageTransform) and type(transform).__call__ is ImageTransform.__call__
+
+
+def group_by_image(outputs: Sequence[KernelOutput]) -> list[list[KernelOutput]]:
+    """Groups the outputs that are views of the same image. A `OneOf` draws its own, so it stands alone."""
+    groups: dict[object, list[KernelOutput]] = {}
+    for output in outputs:
+        image = output.number if output.weights else output.sources
+        groups.setdefault(image, []).append(output)
+    return list(groups.values())
+
+
+def render(views: Sequence[KernelOutput], part: Part) -> None:
+    """Decodes each row's image once, and makes all these views of it."""
+    first = views[0]
+    images = []
+    for row, value in enumerate(part.columns[first.number].values):
+        images.append(None if row in part.failures else first._as_kernel_input(value))
+
+    jobs = [output._start_job(part) for output in views]
+    failures = render_views(images, jobs, exif_orientation=first.exif_orientation)
+    for row, error in failures.items():
+        part.fail(row, error, is_by_chance=first.weights is not None)
+    for output, job in zip(views, jobs):
+        output._finish_job(part, job)

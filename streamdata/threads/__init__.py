@@ -1,0 +1,1 @@
+"""Threads that can be told to stop, and that never keep the program from ending."""
