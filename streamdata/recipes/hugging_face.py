@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -158,7 +159,9 @@ class HfTrainer(Trainer):
             self._evaluation = None
             self.args.average_tokens_across_devices = averages_over_ranks
 
-        rows = dataloader.gather(evaluation.rows)
+        rows_or_none = dataloader.gather(evaluation.rows, fill=None)
+        is_good = np.array([row is not None for row in rows_or_none])
+        rows = [row for row in rows_or_none if row is not None]
         if not rows:
             return EvalLoopOutput(np.empty(0), None, timings, 0)
         losses, predictions, labels, inputs = tree_map(_stack, *rows)
@@ -172,6 +175,7 @@ class HfTrainer(Trainer):
             metrics["loss"] = float(losses.mean(dtype=np.float64))
         prefix = f"{metric_key_prefix}_"
         named = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
+        predictions, labels = tree_map(partial(_with_rows_for_bad_samples, is_good), (predictions, labels))
         return EvalLoopOutput(predictions, labels, {**timings, **named}, len(rows))
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
@@ -250,3 +254,14 @@ def _stack(*rows: Any) -> Any:
     for number, row in enumerate(rows):
         stacked[number, : len(row)] = row
     return stacked
+
+
+def _with_rows_for_bad_samples(is_good: Any, good_rows: Any) -> Any:
+    """Returns an array in which row i is sample i's. A bad sample's row is NaN, or padding if it holds integers."""
+    if good_rows is None or is_good.all():
+        return good_rows
+    dtype = np.promote_types(good_rows.dtype, np.int8)
+    fill = np.nan if dtype.kind == "f" else _PADDING
+    rows = np.full((len(is_good), *good_rows.shape[1:]), fill, dtype)
+    rows[is_good] = good_rows
+    return rows
