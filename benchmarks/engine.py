@@ -1,45 +1,23 @@
-"""What the engine costs: against an earlier commit, at an epoch's end, with your own transform, past a lost shard."""
+"""What the engine costs: at an epoch's end, with your own transform, past a lost shard."""
 
 import argparse
 import io
 import logging
 import multiprocessing
-import subprocess
-import sys
 import time
 from collections.abc import Iterable
 from itertools import chain, islice
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from benchmarks.contenders import Job
 from benchmarks.contenders.pillow import transform_for
-from benchmarks.race import ROOT, Contender, race
+from benchmarks.race import Contender, race
 from benchmarks.workloads import KINDS, photos, print_table, setting, shrunk, write_shards
 from streamdata import ImageTransform, Loader, Order, open_dataset
 
 EPOCH_ENDS = 4
-
-
-def install(commit: str, folder: Path) -> str:
-    requirement = f"git+{ROOT.as_uri()}@{commit}"
-    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", str(folder), requirement]
-    subprocess.run(command, check=True, capture_output=True)
-    return str(folder)
-
-
-def main_job(args: argparse.Namespace, shards: dict[str, str]) -> None:
-    earlier = install(args.against, args.scratch / "earlier")
-    rows = []
-    for kind, source in shards.items():
-        now = Contender("engine", Job(source, args.workers))
-        then = Contender("engine", Job(source, args.workers, options={"installed_in": earlier}))
-        results = race({"now": now, "then": then}, args.rounds)
-        ratio = results["now"].over(results["then"])
-        rows.append([KINDS[kind], results["now"], results["then"], f"{ratio:.2f}×", "≥ 0.97×"])
-    print_table(["`build_dataloader`, images a second", "now", f"at {args.against}", "ratio", "target"], rows)
 
 
 def own_transform(args: argparse.Namespace, web: str) -> None:
@@ -109,11 +87,8 @@ def lost_shard(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--against", default="0a4d2b6", help="a commit; by default that of the first release")
-    with setting(__doc__, parser=parser) as args:
-        shards = {kind: write_shards(args.scratch / kind, photos(args.photos, kind), 16_000) for kind in KINDS}
-        main_job(args, shards)
-        own_transform(args, shards["web"])
-        epoch_ends(args, shards["web"])
+    with setting(__doc__) as args:
+        web = write_shards(args.scratch / "web", photos(args.photos, "web"), 16_000)
+        own_transform(args, web)
+        epoch_ends(args, web)
         lost_shard(args)

@@ -11,11 +11,12 @@ import numpy as np
 from benchmarks.contenders import Job
 
 if __name__ == "__main__":
-    module, job, log_path = (
-        import_module(f"benchmarks.contenders.{sys.argv[1]}"),
-        Job(**json.loads(sys.argv[2])),
-        sys.argv[3],
-    )
+    job = Job(**json.loads(sys.argv[2]))
+    log_path = sys.argv[3]
+    if "installed_in" in job.options:  # Another release of streamdata.
+        sys.path.insert(0, job.options["installed_in"])
+        assert str(import_module("streamdata").__file__).startswith(job.options["installed_in"])
+    module = import_module(f"benchmarks.contenders.{sys.argv[1]}")
     with open(log_path, "w", buffering=1) as log:
 
         def deliver(images: Any) -> None:

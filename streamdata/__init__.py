@@ -11,7 +11,7 @@ missing file is also a `FileNotFoundError`, and that of a loader's `timeout` a `
 
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _NEED_OPTIONAL_PACKAGES = ("HfTrainer", "ImagenetFfcvDataModule")
 

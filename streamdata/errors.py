@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -87,11 +88,12 @@ class BatchTimeoutError(DataError, TimeoutError):
 class DataWarning(UserWarning):
     """The data is usable, but not quite as expected.
 
-    Example:
-        >>> import warnings
-        >>> with warnings.catch_warnings():
-        ...     warnings.simplefilter("error", DataWarning)  # Accept nothing doubtful.
-        ...     data = open_dataset("data/cc3m/cc3m")
+        Example:
+            >>> import sys
+    import warnings
+            >>> with warnings.catch_warnings():
+            ...     warnings.simplefilter("error", DataWarning)  # Accept nothing doubtful.
+            ...     data = open_dataset("data/cc3m/cc3m")
     """
 
     topic: str | None = None
@@ -130,9 +132,18 @@ def detached(error: SampleError) -> SampleError:
     return error
 
 
-def add_note(error: Any, note: str) -> None:
-    """Does what `BaseException.add_note` does, which Python 3.10 lacks."""
-    error.__notes__ = [*getattr(error, "__notes__", ()), note]
+class Note(Exception):
+    """Shows a note above an error on Python 3.10, whose tracebacks have no notes."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        vars(error).setdefault("__notes__", []).append(note)
+        shown = Note(note)
+        shown.__cause__ = error.__cause__ or error.__context__
+        error.__cause__ = shown
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -1,8 +1,7 @@
-"""The main job under any release of streamdata, and a user's own transform under us and under torch."""
+"""The main job, and a user's own transform under us and under torch."""
 
 import io
 import os
-import sys
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,11 +38,8 @@ class IndexedTars:
 def epochs(job: Job) -> Iterator[Any]:
     if job.options.get("loader") == "torch":
         yield from epochs_of(IndexedTars(job.source, transform_for(job.crop)), job, shuffle=True)
-    if "installed_in" in job.options:
-        sys.path.insert(0, job.options["installed_in"])
     import streamdata
 
-    assert streamdata.__file__.startswith(job.options.get("installed_in", ""))
     if job.options.get("loader") == "own transform":
         data = streamdata.open_dataset(job.source)
         transform = transform_for(job.crop)

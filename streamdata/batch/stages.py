@@ -112,18 +112,15 @@ class Stages:
             return part
         spec = part.spec
         output_keys = zip(*[output.random_keys(spec).tolist() for output in outputs])
-        sample_keys = hash_words(Purpose.SAMPLE, spec.seed, spec.epoch, spec.positions).tolist()
+        hook_keys = hash_words(Purpose.SAMPLE, spec.seed, spec.epoch, spec.positions).tolist()
 
         with part.usage.timing("transform"), seeding.session():
             for row, (sample, keys) in enumerate(zip(spec.samples.tolist(), output_keys)):
                 activity.note(sample)
                 try:
-                    self._transform_row(part, row, keys, sample_keys[row], seeding)
+                    self._transform_row(part, row, keys, hook_keys[row], seeding)
                 except SampleError as error:
                     part.fail(row, error, is_by_chance=True)
-                except Exception as error:
-                    _name_sample_in_note(error, part.keys[row])
-                    raise
             activity.note(activity.IDLE)
         return part
 
@@ -144,7 +141,7 @@ class Stages:
             add_note(error, "Raised by collate_fn.")
             raise
 
-    def _transform_row(self, part: Part, row: int, keys: Sequence[int], sample_key: int, seeding: Seeding) -> None:
+    def _transform_row(self, part: Part, row: int, keys: Sequence[int], hook_key: int, seeding: Seeding) -> None:
         outputs = self.outputs.for_users_code
         decoded: dict[int, Any] = {}
         inputs = []
@@ -156,31 +153,26 @@ class Stages:
         if row in part.failures:
             return
 
-        results = [output.transformed(value, key, seeding) for output, value, key in zip(outputs, inputs, keys)]
+        results = []
+        for output, value, key in zip(outputs, inputs, keys):
+            results.append(output.transformed(value, key, seeding, part.keys[row]))
         if self.recipe.has_hooks:
-            part.columns[-1].values[row] = self._whole_sample(results, sample_key, seeding)
+            part.columns[-1].values[row] = self._whole_sample(results, hook_key, seeding, part.keys[row])
             return
         for output, result in zip(outputs, results):
             part.columns[output.number].values[row] = result
 
-    def _whole_sample(self, values: list[Any], key: int, seeding: Seeding) -> Any:
+    def _whole_sample(self, values: list[Any], random_key: int, seeding: Seeding, sample_key: str) -> Any:
         sample = self.outputs.arrange(values)
         if self.recipe.sample_transform is None:
             return sample
         try:
-            sample = seeding.call(key, self.recipe.sample_transform, sample)
+            sample = seeding.call(random_key, self.recipe.sample_transform, sample)
             if sample is None:
                 raise TypeError(
                     "sample_transform returned None.\nReturn the sample, or raise SampleError to reject it."
                 )
         except Exception as error:
-            add_note(error, "Raised by sample_transform")
+            add_note(error, f"Raised by sample_transform, on {printable(sample_key)}.")
             raise
         return sample
-
-
-def _name_sample_in_note(error: Exception, key: str) -> None:
-    """Completes the note that says which of the user's functions raised the error, if one did."""
-    notes = getattr(error, "__notes__", None)
-    if notes:
-        notes[-1] += f", on {printable(key)}."

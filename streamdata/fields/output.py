@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from streamdata.datasets.reading import Record
-from streamdata.errors import MissingFieldError, SampleError, add_note
+from streamdata.errors import MissingFieldError, SampleError, add_note, printable
 from streamdata.fields.choosing import choose
 from streamdata.fields.collate import Stacking, StackTensors, squeezed, stack
 from streamdata.fields.field import Transform
@@ -137,14 +137,14 @@ class Output:
             decoded[id(value)] = self._decoded(value, part, row)
         return decoded[id(value)]
 
-    def transformed(self, value: Any, key: int, seeding: Seeding) -> Any:
-        """Calls the user's transform on one value, with the generators seeded by `key`."""
+    def transformed(self, value: Any, random_key: int, seeding: Seeding, sample_key: str) -> Any:
+        """Calls the user's transform on one sample's value, with the generators seeded by `random_key`."""
         if self.transform is None:
             return value
         try:
-            return seeding.call(key, self._apply, self.transform, value)
+            return seeding.call(random_key, self._apply, self.transform, value)
         except Exception as error:
-            add_note(error, f"Raised by the {self.name} transform")
+            add_note(error, f"Raised by the {self.name} transform, on {printable(sample_key)}.")
             raise
 
     def collate(self, column: Column, spec: BatchSpec, stack_tensors: StackTensors) -> Any:

@@ -8,6 +8,7 @@ pixels included, and no step may be missing.
 
 import argparse
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -53,7 +54,7 @@ def describe(batch):
 
 
 def kill(victim):
-    workers = [child for child in psutil.Process().children() if "resource_tracker" not in " ".join(child.cmdline())]
+    workers = multiprocessing.active_children()
     os.kill(workers[0].pid if victim == "worker" and workers else os.getpid(), signal.SIGKILL)
 
 
@@ -72,7 +73,7 @@ def run_rank(plan):
 
     for step, batch in zip(range(first_step, plan["steps"]), loader.stream()):
         if step == first_step:
-            processes = [psutil.Process(), *psutil.Process().children()]
+            processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
             write(folder / f"pids/{os.getpid()}", json.dumps([process.pid for process in processes]))
         parts = [None] * world_size
         dist.all_gather_object(parts, describe(batch))

@@ -7,6 +7,7 @@ import torch
 import streamdata
 from streamdata import DataError, DataWarning, Field, ImageTransform, Loader, open_dataset
 from tests.support.ranks import labels, loaders, torchrun
+from tests.support.shards import write_shards
 
 transformers = pytest.importorskip("transformers")
 
@@ -116,3 +117,11 @@ def test_skip_first_batches_says_what_to_call(shards):
 
     with pytest.raises(TypeError, match=r"register_for_checkpointing\(loader\)"):
         skip_first_batches(Loader(open_dataset(shards), 8), 2)
+
+
+def test_a_bad_sample_keeps_its_row_and_counts_in_no_metric(shards, tmp_path):
+    data = open_dataset(write_shards(tmp_path / "spoiled", [6], bad={1}))
+    result = trainer_for(shards, tmp_path, 4).predict(Loader(data, 4, fields=FIELDS, shuffle=False, num_workers=0))
+    assert result.label_ids.tolist() == [0, -100, 2, 3, 4, 5]
+    assert np.isnan(result.predictions).all(axis=1).tolist() == [False, True, False, False, False, False]
+    assert result.metrics["test_mean_label"] == 14 / 5

@@ -230,7 +230,7 @@ def test_a_forked_process_leaves_an_unsafe_client_to_a_delegate_that_ends_with_i
 
     remote = RemoteFolder(store.top, "", store.options)
     assert "data/00000.tar" in remote.list(None)
-    monkeypatch.delattr("fsspec.asyn.reset_after_fork")  # As up to fsspec 2025.3.
+    monkeypatch.delattr("fsspec.asyn.reset_after_fork", raising=False)  # As up to fsspec 2025.3.
     results = multiprocessing.Queue()
     process = multiprocessing.Process(target=child)
     process.start()
