@@ -17,7 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data_root")
     parser.add_argument("data_name")
-    parser.set_defaults(input_size=224, batch_size=64, num_workers=2, pin_mem=False)
+    parser.set_defaults(input_size=224, batch_size=64, num_workers=1, pin_mem=False)
     args = parser.parse_args()
 
     dist.init_process_group("gloo")

@@ -88,12 +88,11 @@ class BatchTimeoutError(DataError, TimeoutError):
 class DataWarning(UserWarning):
     """The data is usable, but not quite as expected.
 
-        Example:
-            >>> import sys
-    import warnings
-            >>> with warnings.catch_warnings():
-            ...     warnings.simplefilter("error", DataWarning)  # Accept nothing doubtful.
-            ...     data = open_dataset("data/cc3m/cc3m")
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", DataWarning)  # Accept nothing doubtful.
+        ...     data = open_dataset("data/cc3m/cc3m")
     """
 
     topic: str | None = None

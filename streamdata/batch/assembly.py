@@ -219,10 +219,11 @@ def _copies(one: Part, count: int) -> Part:
     """Repeats a single sample. The copies are deep, since a `collate_fn` may change what it is given."""
     columns = []
     for column in one.columns:
-        copies = Column([copy.deepcopy(column.values[0]) for _ in range(count)])
-        if column.pixels is not None:
-            copies.pixels = column.pixels.repeat(count, 1)
-        columns.append(copies)
+        values = [copy.deepcopy(column.values[0]) for _ in range(count)]
+        if column.tensor is None:
+            columns.append(Column(values))
+        else:
+            columns.append(Column.in_tensor(values, column.tensor.repeat(count, 1)))
     return Part(one.spec, one.keys * count, columns)
 
 

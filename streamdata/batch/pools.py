@@ -4,7 +4,6 @@ import queue
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
-from typing import Any
 
 import numpy as np
 import torch
@@ -168,8 +167,8 @@ class Processes(Pool):
             filled = self.processes.call(Worker.fill, part.spec, slot)
             for number, column in enumerate(part.columns):
                 if column.pixels is not None:
-                    in_slot = _as_rows(self._slots[number][slot], *column.pixels.shape)
-                    np.copyto(column.pixels.numpy(), in_slot.numpy())
+                    in_slot = self._slots[number].numpy()[slot, : column.pixels.size]
+                    np.copyto(column.pixels, in_slot.reshape(column.pixels.shape))
         finally:
             self._free_slots.put(slot)
         return filled
@@ -239,10 +238,9 @@ def choose_pool(recipe: Recipe, worker_type: str, count: int) -> type[Pool]:
 
 def _fit_to_send(part: Part) -> Part:
     """Leaves out the pixels, which lie in shared memory, and whatever a bad row has."""
-    for column in part.columns:
-        values: list[Any] = [None if row in part.failures else value for row, value in enumerate(column.values)]
-        column.values = compacted(values)
-        column.pixels = None
+    for number, column in enumerate(part.columns):
+        values = [None if row in part.failures else value for row, value in enumerate(column.values)]
+        part.columns[number] = Column(compacted(values))
     return part
 
 

@@ -67,11 +67,12 @@ class Stages:
         """Returns rows that have yet to be filled in, with memory for the images that the kernel writes."""
         columns = []
         for output in self.outputs:
-            column = Column([None] * len(spec))
+            values = [None] * len(spec)
             format = output.pixel_format(spec)
-            if format is not None:
-                column.pixels = allocate(len(spec), format.image_bytes)
-            columns.append(column)
+            if format is None:
+                columns.append(Column(values))
+            else:
+                columns.append(Column.in_tensor(values, allocate(len(spec), format.image_bytes)))
         if self.recipe.has_hooks:
             columns.append(Column([None] * len(spec)))
         return Part(spec, [""] * len(spec), columns)

@@ -64,9 +64,9 @@ class KernelOutput(Output):
         """Nothing is left to do after `render`."""
 
     def collate(self, column: Column, spec: BatchSpec, stack_tensors: StackTensors) -> Any:
-        if column.pixels is None:
+        if column.tensor is None:
             return super().collate(column, spec, stack_tensors)
-        return self._view(spec).as_batch(column.pixels, column.values)
+        return self._view(spec).as_batch(column.tensor, column.values)
 
     def empty_batch(self, spec: BatchSpec) -> Any:
         view = self._view(spec)
@@ -89,8 +89,9 @@ class KernelOutput(Output):
 
     def _start_job(self, part: Part) -> ViewJob:
         view = self._view(part.spec)
-        pixels = part.columns[self.number].pixels
-        out = np.empty((len(part), view.format.image_bytes), np.uint8) if pixels is None else pixels.numpy()
+        out = part.columns[self.number].pixels
+        if out is None:
+            out = np.empty((len(part), view.format.image_bytes), np.uint8)
         boxes = np.zeros((len(part), 7), np.int64) if self.crop_columns else None
         sizes = np.zeros((len(part), 2), np.int64) if view.has_patches else None
         return ViewJob(view, self.random_keys(part.spec), out, boxes, sizes)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from streamdata.errors import SampleError, detached
+from streamdata.formats.images import Pixels
 from streamdata.formats.sources import FieldSource
 from streamdata.schedule.spec import BatchSpec
 from streamdata.workers.usage import Usage
@@ -17,12 +17,17 @@ from streamdata.workers.usage import Usage
 class Column:
     """What one output has for each row. A bad sample's value is None.
 
-    The kernel writes images straight into `pixels`, which has a row of bytes for each sample and becomes the batch's
-    tensor. `values` then holds only the size that each image came to, if that varies.
+    The kernel writes images straight into `pixels`, which has a row of bytes for each sample. `values` then holds only
+    the size that each image came to, if that varies.
     """
 
     values: list[Any]
-    pixels: torch.Tensor | None = None
+    pixels: Pixels | None = None  # An array, since slicing a tensor gives up the GIL.
+    tensor: torch.Tensor | None = None  # The same memory, for the caller. Only a whole batch's column has it.
+
+    @classmethod
+    def in_tensor(cls, values: list[Any], tensor: torch.Tensor) -> "Column":
+        return cls(values, tensor.numpy(), tensor)
 
     def rows(self, rows: slice) -> "Column":
         """Returns some of the rows. They share this column's pixels."""
@@ -33,7 +38,7 @@ class Column:
     def copy_row(self, row: int, other: "Column", other_row: int) -> None:
         self.values[row] = other.values[other_row]
         if self.pixels is not None and other.pixels is not None:
-            np.copyto(self.pixels.numpy()[row], other.pixels.numpy()[other_row])
+            self.pixels[row] = other.pixels[other_row]
 
     def keep(self, rows: Sequence[int]) -> None:
         """Moves these rows, which ascend, to the front, and drops the others."""
@@ -41,8 +46,9 @@ class Column:
             if new_row != row:
                 self.copy_row(new_row, self, row)
         del self.values[len(rows) :]
-        if self.pixels is not None:
-            self.pixels = self.pixels[: len(rows)]
+        if self.tensor is not None:
+            self.tensor = self.tensor[: len(rows)]
+            self.pixels = self.tensor.numpy()
 
 
 @dataclass

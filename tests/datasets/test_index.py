@@ -12,7 +12,7 @@ import pytest
 from streamdata import DataError, Loader, open_dataset
 from streamdata.cli.main import main
 from streamdata.shards import tar, tar_index
-from streamdata.shards.stored_index import Row, write_index
+from streamdata.shards.stored_index import DirectoryRow, write_index
 from tests.support.ranks import labels, loaders
 from tests.support.shards import samples, write, write_shards, write_tar
 
@@ -50,7 +50,7 @@ def test_a_cache_that_cannot_be_written_is_a_clear_error(shards, monkeypatch):
 def test_ranks_that_start_together_share_the_scan(tmp_path):
     code = f"""
 import sys, time, streamdata
-from streamdata.shards.stored_index import Row, write_index
+from streamdata.shards.stored_index import DirectoryRow, write_index
 from streamdata.shards import tar
 scan, open_dataset = tar.scan, streamdata.open_dataset
 tar.scan = lambda file, shown: print(shown) or time.sleep(0.1) or scan(file, shown)
@@ -72,7 +72,7 @@ def test_with_a_stored_index_20000_shards_are_neither_opened_nor_statted(tmp_pat
     (folder := tmp_path / "many").mkdir()
     for number in range(20_000):
         os.link(tmp_path / "one/00000.tar", folder / f"{number:05d}.tar")
-    row = Row.of(table)
+    row = DirectoryRow.of(table)
     write_index(folder / "streamdata.index", {path.name: row for path in folder.iterdir()}, [table] * 20_000)
 
     touched = []

@@ -193,7 +193,7 @@ def test_a_header_a_bomb_or_a_range_past_the_limit_is_refused(tmp_path, monkeypa
     monkeypatch.setattr(compression, "ALLOWANCE", 1 << 20)
     with pytest.raises(DataError, match="inflates to more than 200 times"):
         open_dataset(write(tmp_path / "bomb.tar.bz2", bz2.compress(tar_bytes([("a.jpg", bytes(20 << 20))]))))
-    with pytest.raises(DataError, match="1,000,000,000,000 names"):
+    with pytest.raises(DataError, match="too many names: the limit is 2,000,000"):
         open_dataset(f"{tmp_path}/{{0..999999}}/{{0..999999}}.tar")
 
 
