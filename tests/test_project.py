@@ -18,6 +18,7 @@ from tests.support.ranks import ROOT
 
 LAYERS = [
     "errors",
+    "account",
     "order",
     "threads",
     "storage",
