@@ -24,7 +24,7 @@ import numpy as np
 from benchmarks.serving import Remote, serving
 from benchmarks.workloads import print_table
 from streamdata import Dataset, ImageTransform, Loader, Order, open_dataset
-from streamdata.shards.stored_index import FILE_NAME, Row, write_index
+from streamdata.shards.stored_index import FILE_NAME, DirectoryRow, write_index
 from streamdata.shards.table import Table, encode_table
 from streamdata.shards.tar import scan
 from streamdata.storage.folder import Stamp
@@ -53,7 +53,7 @@ def write_dataset(folder: Path, shards: int) -> None:
         os.link(first, folder / name)
     with open(first, "rb") as file:
         table = Table(memoryview(encode_table(scan(file.fileno(), str(first)), Stamp(first.stat().st_size, ""))))
-    write_index(folder / FILE_NAME, dict.fromkeys(names, Row.of(table)), [table] * shards)
+    write_index(folder / FILE_NAME, dict.fromkeys(names, DirectoryRow.of(table)), [table] * shards)
 
 
 def stages(opening: Callable[[], Dataset]) -> Iterator[int]:

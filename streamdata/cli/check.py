@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from streamdata.account import Account, Harm, Reason
 from streamdata.cli import journal
 from streamdata.cli.common import listings_of
 from streamdata.cli.report import SILENT, Report
@@ -17,9 +18,11 @@ from streamdata.discovery.registry import RegistryEntry
 from streamdata.errors import MissingFieldError, SampleError, ShardError
 from streamdata.export.parallel import chunked
 from streamdata.shards.bound import BoundShard
-from streamdata.shards.oddities import explain
+from streamdata.shards.left_out import explain
 from streamdata.shards.shard import Shard
 from streamdata.storage.cache import Cache
+
+_NO_IMAGE = Reason("group(s) of files with no image", Harm.LOSS_IF_MANY, "They are listed below.")
 
 
 @dataclass
@@ -44,9 +47,11 @@ class _Result(NamedTuple):
 
 def run(args: Namespace) -> Report:
     total = Findings()
+    account = Account("The data")
     journal_entries: list[Path] = []
     with join_ranks(args.workers) as ranks:
         for found, entry in listings_of(args, use_index=True):
+            account.add(found.account)
             shards = []
             for name in found.names:
                 try:
@@ -58,11 +63,16 @@ def run(args: Namespace) -> Report:
     if ranks.rank == 0 or ranks.has_group:  # All is done, and the next run is to look again.
         for path in journal_entries:
             journal.forget(path)
-    return _report(total) if ranks.rank == 0 else SILENT
+    return _report(total, account) if ranks.rank == 0 else SILENT
 
 
-def _report(total: Findings) -> Report:
-    lines = [f"not a sample, for it has no image: {name}" for name in total.not_samples]
+def _report(total: Findings, account: Account) -> Report:
+    account.use("samples", total.samples)
+    account.leave(_NO_IMAGE, min(total.not_samples, default=""), len(total.not_samples))
+    refused = [reason for reason in account.left if account.is_refused(reason)]
+    lines = account.lines()
+    lines += [f"too much is left: {reason.what}. {reason.command_remedy or reason.remedy}" for reason in refused]
+    lines += [f"not a sample, for it has no image: {name}" for name in total.not_samples]
     if total.not_samples:
         lines.append(f"{len(total.not_samples):,} group(s) are not samples. {explain(Counter(total.not_samples))}")
     lines += [f"no end-of-archive blocks, so it may be cut off: {name}" for name in total.unterminated_shards]
@@ -73,7 +83,8 @@ def _report(total: Findings) -> Report:
         f"{len(total.bad_samples):,} bad, and {len(total.damaged_shards):,} damaged shard(s)."
     )
     is_all_left_out = total.not_samples and not total.samples
-    return Report(asdict(total), lines, found_faults=bool(total.bad_samples or total.damaged_shards or is_all_left_out))
+    found_faults = bool(total.bad_samples or total.damaged_shards or is_all_left_out or refused)
+    return Report(asdict(total) | {"account": account.facts()}, lines, found_faults=found_faults)
 
 
 def _check_together(

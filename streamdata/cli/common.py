@@ -25,7 +25,7 @@ def listings_of(args: Namespace, *, use_index: bool) -> Iterator[tuple[ShardList
     catalog = Catalog(args.root, args.registry, None)
     for entry in catalog.plain_entries(args.dataset):
         for location in catalog.locations(entry):
-            yield list_shards(location, args.split or entry.split, all_splits=True, use_index=use_index), entry
+            yield list_shards(location, args.split or entry.split, is_inspection=True, use_index=use_index), entry
 
 
 def transform_of(args: Namespace, **options: Any) -> ImageTransform:

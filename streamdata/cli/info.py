@@ -10,7 +10,7 @@ import numpy as np
 from streamdata.cli.common import dataset_of
 from streamdata.cli.report import Report, table
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.dataset import blend_of
+from streamdata.datasets.dataset import account_of, blend_of
 from streamdata.datasets.reading import read_images, read_records
 from streamdata.errors import SampleError
 from streamdata.imaging import kernel
@@ -27,6 +27,7 @@ _PERCENTILES = (5, 25, 50, 75, 95)
 
 def run(args: Namespace) -> Report:
     data = dataset_of(args)
+    account = account_of(data)
     blend = blend_of(data)
     shards = blend.shards
     counts = [shard.count for shard in shards]
@@ -57,6 +58,7 @@ def run(args: Namespace) -> Report:
         "classes": len(data.classes) if data.classes else None,
         "image_path": kernel.describe(),
         "c_extensions": extensions,
+        "account": account.facts(),
     }
     lines = [
         ("shards", f"{len(shards):,}, of {min(counts):,} to {max(counts):,} samples"),
@@ -70,7 +72,7 @@ def run(args: Namespace) -> Report:
         ("image path", kernel.describe()),
         ("C extensions", ", ".join(states)),
     ]
-    return Report(facts, table(lines))
+    return Report(facts, [*table(lines), *account.lines()])
 
 
 def _aspect_facts(blend: Blend) -> dict[str, Any] | None:

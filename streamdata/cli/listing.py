@@ -27,7 +27,7 @@ def run(args: Namespace) -> Report:
 def _shards_present(catalog: Catalog, entry: RegistryEntry) -> int:
     try:
         listings = [
-            list_shards(location, entry.split, all_splits=True, use_index=False)
+            list_shards(location, entry.split, is_inspection=True, use_index=False)
             for location in catalog.locations(entry)
         ]
     except NotFoundError:

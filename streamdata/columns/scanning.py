@@ -10,7 +10,9 @@ from tqdm import tqdm
 
 from streamdata.errors import DataError, warn
 from streamdata.formats import arrow
+from streamdata.formats.extensions import shard_stem
 from streamdata.shards.bound import BoundShard
+from streamdata.shards.shard import Shard
 
 _THREADS = 2
 _THREADS_ON_A_NETWORK = 16
@@ -27,7 +29,7 @@ class Scan:
 
     def __iter__(self) -> Iterator[pa.Table]:
         self._warn_of_downloads()
-        lacking: dict[str, list[str]] = {name: [] for name in self.names}
+        lacking: dict[str, list[Shard]] = {name: [] for name in self.names}
         waiting: list[pa.Table] = []
         waiting_rows = 0
         tables = tqdm(self._read_ahead(), self.purpose, len(self.shards), unit=" shards", disable=None, delay=1)
@@ -36,7 +38,7 @@ class Scan:
                 table = arrow.no_columns(bound.shard.count)
             elif len(table):
                 for name in lacking.keys() - set(table.column_names):
-                    lacking[name].append(bound.shard.file.shown)
+                    lacking[name].append(bound.shard)
             waiting.append(table)
             waiting_rows += len(table)
             if waiting_rows >= _ROWS_AT_ONCE:
@@ -47,7 +49,9 @@ class Scan:
             yield self.end_to_end(waiting)
         for name, shards in lacking.items():
             if shards:
-                warn(f"{len(shards):,} shard(s), such as {shards[0]}, have no column {name!r}. It is empty there.")
+                self._refuse_lost_side_files(name, shards)
+                example = shards[0].file.shown
+                warn(f"{len(shards):,} shard(s), such as {example}, have no column {name!r}. It is empty there.")
 
     def whole(self) -> pa.Table:
         return self.end_to_end(list(self))
@@ -84,6 +88,24 @@ class Scan:
                 ) from None
         return pa.table(columns) if columns else arrow.no_columns(sum(map(len, tables)))
 
+    def _refuse_lost_side_files(self, name: str, lacking: list[Shard]) -> None:
+        """Raises if a tar lacks a column because it lacks the Parquet file from which its fellows have it."""
+        is_lacking = set(lacking)
+        with_column = {
+            _directory_of(bound.shard)
+            for bound in self.shards
+            if bound.shard not in is_lacking and bound.shard.has_stored_columns
+        }
+        for shard in lacking:
+            if not shard.has_stored_columns and _directory_of(shard) in with_column:
+                file = shard.file
+                raise DataError(
+                    f"{file.folder.show(shard_stem(file.name))}.parquet is missing, or access to it is denied. The "
+                    f"tars beside {file.shown} have the column {name!r} from such a file.",
+                    f"Download it, or go on without that tar: skip_shards=[{file.shown!r}].",
+                    command_remedy="Download it, or name the other shards by a pattern.",
+                )
+
     def _warn_of_downloads(self) -> None:
         costly = [one.shard for one in self.shards if one.shard.file.folder.is_remote and not one.shard.has_offsets]
         if len(costly) > 100:
@@ -92,3 +114,7 @@ class Scan:
                 "For tars, a stored index with a Parquet file beside each spares that: see `streamdata index`.",
                 once_for=f"column downloads {costly[0].file.folder.identify()}",
             )
+
+
+def _directory_of(shard: Shard) -> str:
+    return shard.file.folder.identify(shard.file.name).rpartition("/")[0]

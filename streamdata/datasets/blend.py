@@ -13,6 +13,7 @@ from streamdata.datasets.source import Source, concatenate
 from streamdata.errors import whole_number
 from streamdata.order.hashing import Ints
 from streamdata.order.mixing import apportion
+from streamdata.shards.left_out import refuse_lost_samples
 from streamdata.shards.shard import Shard
 
 
@@ -99,6 +100,13 @@ class Blend:
                 needed_whole |= set(source.shards) - own
             self._sparse_shards = frozenset(sparse - needed_whole)
         return self._sparse_shards
+
+    def refuse_lost_samples(self, max_bad_fraction: float) -> None:
+        """Raises `DataError` if too much of what some source's shards hold has no image, and so is no sample."""
+        for source, quota in zip(self.sources, self.quotas):
+            left_out = [shard.index.left_out for shard in source.shards if shard.index.left_out]
+            if left_out and (quota or not source.stored_samples):
+                refuse_lost_samples(left_out, source.stored_samples, max_bad_fraction)
 
     def in_dataset_order(self, positions: Ints) -> Ints:
         """Returns the samples at some positions of an unshuffled epoch."""

@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
+from streamdata.account import Account
 from streamdata.datasets import curation
 from streamdata.datasets.blend import Blend, Shares
-from streamdata.datasets.keep_list import select_keys, warn_of_unsearched
+from streamdata.datasets.keep_list import refuse_unsearched, select_keys
 from streamdata.datasets.reading import read_records
 from streamdata.datasets.source import concatenate
 from streamdata.datasets.subset_file import save_subset
 from streamdata.discovery.catalog import PathLike
 from streamdata.discovery.files import find_files
-from streamdata.errors import MissingFieldError, SampleError, suggest, warn
+from streamdata.errors import DataError, MissingFieldError, SampleError, suggest
 from streamdata.formats.sources import NAMED_SOURCES
 from streamdata.order.hashing import Ints
 from streamdata.storage.cache import Cache
@@ -46,6 +47,7 @@ class Dataset:
 
     def __init__(self, blend: Blend, classes: list[str] | None = None, templates: list[str] | None = None) -> None:
         self._blend = blend
+        self._account: Account | None = None
         self.classes = classes
         self.templates = templates
 
@@ -64,7 +66,7 @@ class Dataset:
         The image is an RGB PIL image. Raises `SampleError` if it cannot be decoded.
         """
         if isinstance(index, slice):
-            _warn_of_lost_shards(self._blend)
+            _refuse_moved_indices(self._blend)
             return with_blend(self, self._blend.slice(index))
         positions = as_positions([operator.index(index)], len(self))
         return _read_whole_sample(self._blend, self._blend.in_dataset_order(positions))
@@ -83,7 +85,7 @@ class Dataset:
 
         Raises `IndexError` for an index outside the dataset.
         """
-        _warn_of_lost_shards(self._blend)
+        _refuse_moved_indices(self._blend)
         return with_blend(self, self._blend.select(as_positions(indices, len(self))))
 
     def select_keys(self, keys: Iterable[Any] | PathLike, *, column: str | None = None) -> "Dataset":
@@ -94,7 +96,7 @@ class Dataset:
         a key on each line, or a table that has the column. In DataComp's array of uids, one that is
         listed twice is seen twice.
 
-        Raises `DataError` if no key matches.
+        Raises `DataError` if no key matches, or if one without `column` fits samples of several shards.
         """
         if column is None:
             return with_blend(self, Blend(select_keys(self._blend.sources, keys), self._blend.shares))
@@ -227,6 +229,18 @@ def with_blend(dataset: Dataset, blend: Blend) -> Dataset:
     return Dataset(blend, dataset.classes, dataset.templates)
 
 
+def with_account(dataset: Dataset, account: Account) -> Dataset:
+    accounted = with_blend(dataset, blend_of(dataset))
+    accounted._account = account
+    return accounted
+
+
+def account_of(dataset: Dataset) -> Account:
+    """Returns what `open_dataset` used and left to make this dataset, which must come straight from it."""
+    assert dataset._account
+    return dataset._account
+
+
 def as_dataset(dataset: Any, taker: str) -> Dataset:
     """Ours, also from within torch's `Subset`, which `random_split` gives, and its `ConcatDataset`."""
     if isinstance(dataset, Dataset):
@@ -252,15 +266,16 @@ def as_positions(indices: Iterable[int], length: int) -> Ints:
     return array.astype(np.int64) % max(1, length)
 
 
-def _warn_of_lost_shards(blend: Blend) -> None:
-    """Warns if indices may no longer mean the samples that they meant before a shard was lost."""
+def _refuse_moved_indices(blend: Blend) -> None:
+    """Raises if indices would not mean the samples that they meant before a shard was lost."""
     for source in blend.sources:
-        warn_of_unsearched(source, source.unsearched)
+        refuse_unsearched(source, source.unsearched)
         for shard in source.skipped.values():
             if not shard.index.is_counted:
-                warn(
-                    f"Nothing says how many samples {shard.file.shown} held, so the indices after it have "
-                    f"moved. To keep them, give its count: skip_shards={{{shard.file.shown!r}: count}}."
+                raise DataError(
+                    f"Nothing says how many samples {shard.file.shown} held, so the indices after it have moved, and "
+                    "this subset would hold other samples than before.",
+                    f"Give its count: skip_shards={{{shard.file.shown!r}: count}}. In a new run, any count will do.",
                 )
 
 

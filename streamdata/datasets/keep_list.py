@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamdata.datasets.index_maps import Listed
 from streamdata.datasets.source import Source
@@ -21,7 +22,7 @@ def select_keys(sources: Sequence[Source], keys: Any) -> list[Source]:
     keep_list = _KeepList(keys)
     selected = [_select(source, keep_list) for source in sources]
 
-    unmatched = keep_list.wanted - keep_list.found
+    unmatched = keep_list.wanted - keep_list.found.keys()
     if unmatched:
         problem = f"{len(unmatched):,} of {len(keep_list.wanted):,} keys match no sample, such as {min(unmatched)!r}."
         if not keep_list.found:
@@ -30,12 +31,13 @@ def select_keys(sources: Sequence[Source], keys: Any) -> list[Source]:
     return selected
 
 
-def warn_of_unsearched(source: Source, numbers: Sequence[int]) -> None:
-    """Warns that a subset of a subset has changed with the loss of these shards, which a state cannot mend."""
-    for number in numbers:
-        warn(
-            f"The keys of {source.shards[number].file.shown} are unknown, so this subset is not the one that it "
-            "was before the shard was lost. For that, use a stored index or a STREAMDATA_CACHE from then."
+def refuse_unsearched(source: Source, numbers: Sequence[int]) -> None:
+    """Raises if a subset of a subset would change with the loss of these shards, which a state cannot mend."""
+    if numbers:
+        raise DataError(
+            f"The keys of {source.shards[numbers[0]].file.shown} are unknown, so this subset would hold other samples "
+            "than before the shard was lost.",
+            "Use a stored index or a STREAMDATA_CACHE from then. For a new run, name the other shards by a pattern.",
         )
 
 
@@ -53,19 +55,20 @@ def keep(source: Source, stored: Ints, unsearched: Sequence[int]) -> Source:
     selection = Listed(np.concatenate(kept))
     if source.unsearched:  # One filter after another, so that a state can still tell how many were lost.
         return source.with_selection(selection, sorted({*source.unsearched, *unsearched}))
-    warn_of_unsearched(source, unsearched)
+    refuse_unsearched(source, unsearched)
     return source.with_selection(selection)
 
 
 class _KeepList:
     def __init__(self, keys: Iterable[str]) -> None:
         self.wanted = {_as_text(key) for key in keys} - {""}
-        self.found: set[str] = set()
+        self.found: dict[str, Shard | None] = {}  # The shard whose sample a key names, if the dataset has that sample.
         self._prefixes: set[str] = set()  # Every run of folders that a key starts with.
         for folder in {key.rpartition("/")[0] + "/" for key in self.wanted}:
             self._prefixes.update(folder[:end] for end in after_slashes(folder))
 
-    def rows_in(self, shard: Shard, stems: list[str]) -> list[int]:
+    def rows_in(self, shard: Shard, stems: list[str], is_selected: NDArray[np.bool_]) -> list[int]:
+        """Returns the rows that a key names. `is_selected` says which rows the dataset has."""
         prefixes = {""}
         for path in (f"{shard.file.shown}/", f"{shard.file.folder.identify(shard.file.name)}/"):
             endings = {path[cut:] for cut in (0, *after_slashes(path))}
@@ -74,19 +77,38 @@ class _KeepList:
         rows = []
         for prefix in prefixes:
             matching = [row for row, stem in enumerate(stems) if prefix + stem in self.wanted]
-            self.found.update(prefix + stems[row] for row in matching)
+            for row in matching:
+                self._note_match(prefix + stems[row], shard if is_selected[row] else None)
             rows += matching
         return rows
+
+    def _note_match(self, key: str, shard: Shard | None) -> None:
+        earlier = self.found.get(key)
+        self.found[key] = earlier or shard
+        if earlier and shard and _path_of(earlier) != _path_of(shard):
+            raise DataError(
+                f"The key {key!r} fits a sample of {earlier.file.shown}, and another of {shard.file.shown}.",
+                "Give whole keys, which begin with the shard's path, as a loader delivers them. "
+                "To take every sample with such a stem, pass column='stem'.",
+            )
+
+
+def _path_of(shard: Shard) -> str:
+    return shard.file.folder.identify(shard.file.name)
 
 
 def _select(source: Source, keep_list: _KeepList) -> Source:
     is_kept = np.zeros(source.stored_samples, bool)
+    is_selected = np.zeros(source.stored_samples, bool)
+    for numbers in source.index_map.chunks():
+        is_selected[numbers] = True
     unsearched = []
     for number, shard in enumerate(source.shards):
         stems = list(shard.stems())
         if shard.is_skipped and not stems:
             unsearched.append(number)
-        rows = np.array(keep_list.rows_in(shard, stems), np.int64)
+        own = is_selected[source.starts[number] : source.starts[number + 1]]
+        rows = np.array(keep_list.rows_in(shard, stems, own), np.int64)
         is_kept[source.starts[number] + rows] = True
     return keep(source, np.flatnonzero(is_kept), unsearched)
 

@@ -4,12 +4,13 @@ import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from streamdata.account import Account
 from streamdata.datasets.blend import Blend
-from streamdata.datasets.dataset import Dataset, blend_of, chain, mix
+from streamdata.datasets.dataset import Dataset, blend_of, chain, mix, with_account
 from streamdata.datasets.source import Source
 from streamdata.datasets.subset_file import Run, SubsetFile
 from streamdata.discovery.catalog import Catalog, PathLike
@@ -54,7 +55,7 @@ def open_dataset(
             which are laid end to end.
         root: The folder or URL that the registry's roots, and relative paths, are under. For a
             subset, where its shards have moved to.
-        split: Which split to take from a folder that holds several.
+        split: Which split to take from a folder that holds several. "all" takes them together.
         image: The member that holds the image, such as ".img", if it is not a usual one. With False, every
             group of members is a sample, with an image or without.
         text: Where the caption is, such as ".json:title.en", or a column.
@@ -69,7 +70,8 @@ def open_dataset(
         The dataset, with its samples counted.
 
     Raises:
-        DataError: If the data is not found, or a shard, side file or registry cannot be read.
+        DataError: If the data is not found, if a shard, side file or registry cannot be read, or if reading
+            the folder would lose, repeat or leak samples.
     """
     overrides = {"split": split or None, "image": None if image is True else image, "text": text, "label": label}
     for name in ("image", "text", "label"):
@@ -84,7 +86,7 @@ def open_dataset(
     )
     dataset = opener.open(source, within=())
     opener.skip_list.check()
-    return dataset
+    return with_account(dataset, opener.account)
 
 
 @dataclass
@@ -93,6 +95,7 @@ class _Opener:
     overrides: dict[str, Any]  # Of the keys of every entry.
     skip_list: SkipList
     cache: Cache
+    account: Account = field(default_factory=lambda: Account("The data"))  # The sum of all its folders' accounts.
 
     def open(self, wanted: PathLike | Iterable[PathLike], within: tuple[str, ...]) -> Dataset:
         """`within` are the registry's mixes that have led here."""
@@ -179,7 +182,8 @@ class _Opener:
                     shards.append(found.skipped_shard(name, rule, self.cache, self.skip_list.count_of(skips)))
                 else:
                     shards.append(found.shard(name, rule, self.cache))
-        count_samples(found.folder, shards)
+        count_samples(found.folder, shards, found.account)
+        self.account.add(found.account)
 
         places = entry.places
         source = Source([BoundShard.of(shard, found.places(shard.file.name, places)) for shard in shards])

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from streamdata.datasets.identity import SourceIdentity, identify_source, source_difference
-from streamdata.datasets.index_maps import Listed
+from streamdata.datasets.index_maps import Listed, Range
 from streamdata.datasets.source import Source
 from streamdata.order.hashing import Ints
 from streamdata.shards import version_1
@@ -26,7 +26,7 @@ def restore(source: Source, saved: SourceIdentity) -> Source:
         return source
     variants = [source]
     if saved.get("grouping", version_1.VERSION) == version_1.VERSION:
-        variants = [*_under_first_grouping(source), source]
+        variants = [*_under_first_grouping(source, saved["selected"]), source]
     for variant in variants:
         restored = _with_saved_counts(variant, saved)
         if not source_difference(saved, identify_source(restored)):
@@ -54,13 +54,19 @@ def _with_shards(source: Source, shards: list[Shard]) -> Source:
     return source.with_shards([replace(bound, shard=shard) for bound, shard in zip(source.bound, shards)])
 
 
-def _under_first_grouping(source: Source) -> Iterator[Source]:
+def _under_first_grouping(source: Source, selected: int) -> Iterator[Source]:
     """Yields what the source may have been in version 1: selected by the same indices, or by the same keys."""
     regrouped = _with_shards(source, [as_in_version_1(shard) for shard in source.shards])
     if regrouped.selected_in_each().sum() == len(regrouped):  # No index lies beyond the last shard.
         yield regrouped
     if source.selection is not None and not np.array_equal(regrouped.counts, source.counts):
         yield regrouped.with_selection(Listed(_with_the_same_stems(source, regrouped)), source.unsearched)
+        # Or a slice whose ends came from `len(data)`: it began at the same index, or as far from the end, or ran to it.
+        total = regrouped.stored_samples
+        first = int(source.index_map(np.zeros(1, np.int64))[0]) if len(source) else 0
+        for start in (first, first + total - source.stored_samples, total - selected):
+            if 0 <= start <= total - selected:
+                yield regrouped.with_selection(Range(range(start, start + selected)))
 
 
 def _with_the_same_stems(source: Source, restored: Source) -> Ints:

@@ -1,12 +1,12 @@
 """Which shards a location holds, from one listing and its side files."""
 
 import os
-import posixpath
-import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from streamdata.account import Account, Harm, Reason
+from streamdata.discovery.inventory import Inventory, holds_images, pattern_for
 from streamdata.discovery.location import (
     FFCV_NAME,
     PARQUET_NAME,
@@ -16,9 +16,13 @@ from streamdata.discovery.location import (
     is_shard_name,
     missing_folder,
 )
-from streamdata.discovery.naming import gaps_among, splits_by_name
-from streamdata.discovery.side_files import SideFiles
-from streamdata.errors import ConfigError, NotFoundError, ShardError, suggest, warn
+from streamdata.discovery.numbering import gaps_among
+from streamdata.discovery.repeats import account_for_repeats
+from streamdata.discovery.side_files import STATS, SideFiles
+from streamdata.discovery.splits import ALL, refuse_several_splits, take_split
+from streamdata.discovery.templates import group_by_template
+from streamdata.errors import NotFoundError, ShardError, warn
+from streamdata.formats.extensions import shard_stem
 from streamdata.formats.sources import Places
 from streamdata.shards import index
 from streamdata.shards.beside import ABSENT, ParquetBeside
@@ -34,7 +38,9 @@ from streamdata.storage.folder import Folder, Listing
 from streamdata.storage.patterns import is_glob, matches, natural_key
 from streamdata.storage.retry import AccessDenied
 from streamdata.storage.stored_file import StoredFile
-from streamdata.storage.urls import is_http, redact
+from streamdata.storage.urls import is_http
+
+_NOT_NAMED = Reason("file(s) that the pattern does not name", Harm.NONE)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class ShardListing:
     names: list[str]  # In dataset order. Some may be promised, but not there.
     listing: Listing | None
     side_files: SideFiles
+    account: Account  # Of the files. Counting the shards adds their samples.
+    missing: Mapping[str, str] = field(default_factory=dict)  # What shows that each of those should be there.
 
     def file(self, name: str, cache: Cache) -> StoredFile:
         self._check_present(name)
@@ -78,7 +86,7 @@ class ShardListing:
         return asked.over(Places(label=label)) if label else asked
 
     def _beside(self, name: str, cache: Cache) -> ParquetBeside:
-        parquet = re.sub(r"(?i)\.(tar(\.\w+)?|t[gbx]z2?)$", "", name) + ".parquet"
+        parquet = shard_stem(name) + ".parquet"
         if self.listing is None:
             return ParquetBeside(StoredFile(self.folder, parquet, cache), is_certain=False)
         if parquet in self.listing:
@@ -100,10 +108,11 @@ class ShardListing:
             self.folder.stamp(name)
             return
         shown = self.folder.show(name)
-        if not (promiser := self.side_files.promised.get(name)):
+        if name not in self.missing:
             raise ShardError.of(shown, "is missing", "Check the path, download the shard")
-        remedy = f"Download it, name the shards that you have by the pattern {self.folder.show('*.tar')}"
-        raise ShardError.of(shown, f"is missing, though {promiser} lists it", remedy)
+        pattern = self.folder.show(pattern_for([other for other in self.names if other not in self.missing]))
+        remedy = f"Download it, name the shards that you have by the pattern {pattern}"
+        raise ShardError.of(shown, f"is missing, though {self.missing[name]}", remedy)
 
 
 def list_shards(
@@ -112,15 +121,18 @@ def list_shards(
     *,
     gone: Callable[[Collection[str]], list[str]] | None = None,
     keep: Callable[[str], object] | None = None,
-    all_splits: bool = False,
+    is_inspection: bool = False,
     use_index: bool = True,
 ) -> ShardListing:
-    """Lists a location.
+    """Lists a location, and accounts for its files. Raises `DataError` if reading these shards would spoil a run.
+
+    A whole folder is held to the most: nothing in it may be lost. A wildcard takes a part on purpose, but may not
+    match several splits, or one shard twice. What is named one by one is taken as it is.
 
     Args:
-        gone: Given the names listed, those of removed shards that keep their place in the order.
+        gone: Given the names listed, returns those of removed shards that keep their place in the order.
         keep: Which of a whole folder's files to take. By default its tars, or else its Parquet files of images.
-        all_splits: Whether no `split` means all of them, rather than an error if there are several.
+        is_inspection: Whether the shards are only to be looked at. No `split` then means all, and nothing is refused.
         use_index: Whether a stored index is believed.
     """
     folder = location.folder
@@ -132,126 +144,177 @@ def list_shards(
             shared.found = whole, set(whole.names)
         whole, all_names = shared.found
         if all_names.issuperset(patterns):  # And so none of them stands for a folder.
-            return replace(whole, names=patterns)
+            account = Account(folder.show())
+            account.use("shards", len(patterns))
+            return replace(whole, names=patterns, account=account)
+
     listing = _list(location)
-    if listing is None and any(map(is_glob, patterns or ())):
-        raise NotFoundError(
-            f"{folder.show()} cannot be listed: access is denied, or it has no index page.",
-            f"Name its shards by a range: {folder.show('{00000..00099}.tar')}",
-        )
     removed = gone(listing or ()) if gone else []
-    present = [*(listing or ()), *removed]
-    names = present if patterns is None else _expand(folder, patterns, present)
-    directories = {"", *map(posixpath.dirname, names), *([split] if split else [])}
-    side_files = SideFiles(folder, listing, directories, use_index=use_index)
     if patterns is None:
-        missing = set(side_files.missing_among(present))
-        misplaced = {name for name in removed if any(promised.endswith(f"/{name}") for promised in missing)}
-        if keep is None and _holds_parquet_shards(folder, listing or {}, missing):
-            keep = PARQUET_NAME.fullmatch
-            missing = {name.removesuffix(".tar") + ".parquet" for name in missing}
-        elif missing and listing:
-            _refuse_loose_files(folder, listing, missing)
-        names = sorted(filter(keep or TAR_NAME.fullmatch, {*present, *missing} - misplaced), key=natural_key)
-        if not names and listing is None:
-            raise NotFoundError(
-                f"{folder.show()} cannot be listed.", f"Name its shards by a range: {folder.show('{00000..00099}.tar')}"
-            )
-        if not names:
-            raise empty_folder(folder.show())
-    if split or (patterns is None and not all_splits):
-        names = _of_split(folder, names, side_files, split)
-    if patterns is None or any(map(is_glob, patterns)):
-        _warn_of_gaps(folder, names, present)
-    side_files.read_stats(names)
-    return ShardListing(folder, names, listing, side_files)
+        found = _whole_folder(folder, listing, removed, keep, split, use_index=use_index)
+        matched_together = [found.names]
+    else:
+        found, matched_together = _named(folder, listing, removed, patterns, split, use_index=use_index)
+
+    declared = found.side_files.splits
+    if split:
+        found = replace(found, names=take_split(found.names, declared, split, found.account))
+    elif not is_inspection:
+        for names in matched_together:
+            refuse_several_splits(names, declared, folder.show())
+    if matched_together:
+        account_for_repeats(folder, list(dict.fromkeys(found.names)), found.account)
+    if not is_inspection:
+        found.account.refuse_certain_harm()
+    found.account.use("shards", len(found.names))
+    found.side_files.read_stats(found.names)
+    return found
 
 
-def _holds_parquet_shards(folder: Folder, listing: Listing, missing: set[str]) -> bool:
-    """If side files promise tars, Parquet files may as well be what is left of those. The first one tells."""
-    names = list(filter(PARQUET_NAME.fullmatch, listing))
-    if not names or any(map(TAR_NAME.fullmatch, listing)):
+def _whole_folder(
+    folder: Folder,
+    listing: Listing | None,
+    removed: list[str],
+    keep: Callable[[str], object] | None,
+    split: str | None,
+    *,
+    use_index: bool,
+) -> ShardListing:
+    """Takes all the shards that a folder has, and those that it should have."""
+    present = [*(listing or ()), *removed]
+    side_files = _side_files(folder, listing, present, split, use_index=use_index)
+    groups = group_by_template(present)
+    is_parquet = keep is None and _holds_parquet_shards(folder, listing or {}, groups, side_files)
+    is_shard = (PARQUET_NAME if is_parquet else TAR_NAME).fullmatch
+    shard_groups = [group for group in groups if is_shard(group[0])]
+    other_groups = [group for group in groups if not is_shard(group[0])]
+    shards = {name for group in shard_groups for name in group}
+
+    account = Account(folder.show())
+    missing = {}
+    if keep is None:  # Otherwise the caller has a pattern of its own.
+        inventory = Inventory(folder, listing or {}, shard_groups, None if split == ALL else split, account)
+        inventory.add(other_groups)
+        missing |= {name: f"{fellow} counts it" for name, fellow in gaps_among(shard_groups).items()}
+        missing |= {name: f"{companion} is there" for name, companion in inventory.missing.items()}
+    listed_by = side_files.missing_among(shards, other_groups, ".parquet" if is_parquet else ".tar")
+    missing |= {name: f"{side_file} lists it" for name, side_file in listed_by.items()}
+    if not shards:
+        _refuse_loose_files(folder, listing or {}, missing)
+
+    # A removed shard that was named without its subfolder is the missing one there.
+    misplaced = {name for name in removed if any(promised.endswith(f"/{name}") for promised in missing)}
+    names = [*filter(keep, present)] if keep else [*shards]
+    names = sorted({*names, *filter(keep or is_shard, missing)} - misplaced, key=natural_key)
+    if not names:
+        raise _unlistable(folder) if listing is None else empty_folder(folder.show())
+    return ShardListing(folder, names, listing, side_files, account, missing)
+
+
+def _named(
+    folder: Folder,
+    listing: Listing | None,
+    removed: list[str],
+    patterns: list[str],
+    split: str | None,
+    *,
+    use_index: bool,
+) -> tuple[ShardListing, list[list[str]]]:
+    """Takes the shards that names and wildcards stand for. Also returns what each wildcard has matched."""
+    if listing is None and any(map(is_glob, patterns)):
+        raise _unlistable(folder)
+    present = dict.fromkeys([*(listing or ()), *removed])
+    names = []
+    by_wildcard = {}
+    for pattern in patterns:
+        is_one_file = is_shard_name(pattern) or len(patterns) == 1
+        if pattern in present or (is_one_file and not is_glob(pattern)):
+            names.append(pattern)
+            continue
+        wildcard = pattern if is_glob(pattern) else f"{pattern}/**"  # One of `{train,extra}` is a folder.
+        by_wildcard[wildcard] = _matching_shards(wildcard, present)
+        names += by_wildcard[wildcard]
+
+    # Of `*.{tar,tgz}`, one ending is enough.
+    matched_stems = {shard_stem(wildcard) for wildcard, matched in by_wildcard.items() if matched}
+    for wildcard in by_wildcard:
+        if shard_stem(wildcard) not in matched_stems:
+            raise NotFoundError(f"Nothing matches {folder.show(wildcard)}.", "Check the pattern and the folder.")
+
+    account = Account(folder.show())
+    unnamed = present.keys() - names
+    if unnamed:
+        account.leave(_NOT_NAMED, min(unnamed), len(unnamed))
+    side_files = _side_files(
+        folder, listing, names, split, use_index=use_index, reads_splits=bool(by_wildcard or split)
+    )
+    return ShardListing(folder, names, listing, side_files, account), list(by_wildcard.values())
+
+
+def _matching_shards(wildcard: str, present: Collection[str]) -> list[str]:
+    """Returns the tars that match; or if none does, the Parquet files; or else whatever matches."""
+    found = sorted((name for name in present if matches(name, wildcard)), key=natural_key)
+    return list(filter(TAR_NAME.fullmatch, found)) or list(filter(PARQUET_NAME.fullmatch, found)) or found
+
+
+def _side_files(
+    folder: Folder,
+    listing: Listing | None,
+    names: list[str],
+    split: str | None,
+    *,
+    use_index: bool,
+    reads_splits: bool = True,
+) -> SideFiles:
+    directories = {"", split or "", *{name.rpartition("/")[0] for name in names}}
+    side_files = SideFiles(folder, listing, directories, use_index=use_index)
+    if reads_splits and any(name.endswith(".tar.idx") for name in listing or ()):
+        side_files.read_energon()
+    return side_files
+
+
+def _holds_parquet_shards(folder: Folder, listing: Listing, groups: list[list[str]], side_files: SideFiles) -> bool:
+    """Where side files speak of shards, Parquet files may also be what is left of tars. The first one tells."""
+    examples = [group[0] for group in groups]
+    parquet_names = [name for name in examples if PARQUET_NAME.fullmatch(name) and name in listing]
+    if not parquet_names or any(TAR_NAME.fullmatch(name) and name in listing for name in examples):
         return False
-    if not missing:
-        return True
-    from streamdata.shards.parquet import Footer
-
-    with suppress(ShardError):
-        return bool(Footer.read(StoredFile(folder, min(names), Cache(), listing[min(names)])).images)
-    return False
+    if side_files.promised or any(name.endswith(STATS) for name in examples):
+        return holds_images(folder, listing, min(parquet_names))
+    return True
 
 
-def _refuse_loose_files(folder: Folder, listing: Listing, missing: set[str]) -> None:
-    """img2dataset's `files` output has a folder where each tar would be."""
-    inside = min(missing).removesuffix(".tar") + "/"
-    if not any(map(TAR_NAME.fullmatch, listing)) and any(name.startswith(inside) for name in listing):
+def _refuse_loose_files(folder: Folder, listing: Listing, missing: Collection[str]) -> None:
+    """Recognises img2dataset's `files` output, which has a folder where each tar would be."""
+    if missing and any(name.startswith(shard_stem(min(missing)) + "/") for name in listing):
         raise NotFoundError(
             f"{folder.show()} holds loose files, as img2dataset's --output_format files writes them, and no shards.",
             f"Make shards of them: streamdata pack {folder.show()} OUTPUT",
         )
 
 
-def _warn_of_gaps(folder: Folder, names: list[str], present: list[str]) -> None:
-    """Only of what is not in the folder: a pattern may leave the rest out on purpose."""
-    gaps = sorted(set(gaps_among(names)).intersection(gaps_among(filter(is_shard_name, present))))
-    if gaps:
-        listed = ", ".join(gaps[:3]) + (", …" if len(gaps) > 3 else "")
-        warn(f"By the names of its shards, {folder.show()} lacks {len(gaps):,} of them: {listed}. The rest is read.")
+def _unlistable(folder: Folder) -> NotFoundError:
+    return NotFoundError(
+        f"{folder.show()} cannot be listed: access is denied, or it has no index page.",
+        f"Name its shards by a range: {folder.show('{00000..00099}.tar')}",
+    )
 
 
 def _list(location: Location) -> Listing | None:
-    folder, patterns = location.folder, location.patterns
-    essential = patterns is None or any(map(is_glob, patterns))
-    if not essential and is_http(folder.show()):
+    """Lists as deep as the patterns reach. Names that are given one by one can do without a listing."""
+    folder = location.folder
+    patterns = location.patterns
+    is_essential = patterns is None or any(map(is_glob, patterns))
+    if not is_essential and is_http(folder.show()):
         return None
-    is_deep = patterns is None or any("**" in pattern for pattern in patterns)
+    depth = None
+    if patterns is not None and not any("**" in pattern for pattern in patterns):
+        depth = 1 + max(pattern.count("/") for pattern in patterns)
     try:
-        return folder.list(None if is_deep else max(pattern.count("/") for pattern in patterns or ()) + 1)
+        return folder.list(depth)
     except FileNotFoundError:
         raise missing_folder(folder.show()) from None
     except (PermissionError, AccessDenied):
-        if essential:
+        if is_essential:
             raise
         return None
-
-
-def _expand(folder: Folder, patterns: list[str], present: list[str]) -> list[str]:
-    names, literal = [], set(present)
-    for pattern in patterns:
-        if pattern in literal or not is_glob(pattern):
-            if is_shard_name(pattern) or pattern in literal or len(patterns) == 1:
-                names.append(pattern)
-                continue
-            pattern += "/**"  # One of `{train,extra}`.
-        found = sorted((name for name in present if matches(name, pattern)), key=natural_key)
-        if not found:
-            raise NotFoundError(f"Nothing matches {redact(folder.show(pattern))}.", "Check the pattern and the folder.")
-        names += list(filter(TAR_NAME.fullmatch, found)) or list(filter(PARQUET_NAME.fullmatch, found)) or found
-    return names
-
-
-def _of_split(folder: Folder, names: list[str], side_files: SideFiles, split: str | None) -> list[str]:
-    splits = side_files.splits
-    is_certain = bool(splits) or bool(PARQUET_NAME.fullmatch(names[0]))
-    if not splits:
-        splits = splits_by_name(names)
-    if split is None:
-        if sum(not set(shards).isdisjoint(names) for shards in splits.values()) > 1:
-            problem = f"{folder.show()} holds several splits: {', '.join(sorted(splits))}."
-            if is_certain:
-                raise ConfigError(problem, "Choose one with split=.", command_remedy="Choose one with --split.")
-            warn(f"Going by its shards' names, {problem} All are read: choose one with split=, or --split.")
-        return names
-
-    in_its_folder = [name for name in names if name.startswith(f"{split}/")]
-    listed = set(splits.get(split, ()) if is_certain or not in_its_folder else ())
-    chosen = [name for name in names if name in listed or name.startswith(f"{split}/")]
-    if chosen:
-        return chosen
-    known = {*splits, *(name.partition("/")[0] for name in names if "/" in name)}
-    problem = f"{folder.show()} has no split {split!r}."
-    if known:
-        raise ConfigError(f"{problem} {suggest(split, known)}")
-    raise ConfigError(
-        problem, "It has no splits: leave split= out.", command_remedy="It has no splits: leave --split out."
-    )

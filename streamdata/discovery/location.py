@@ -80,7 +80,9 @@ def missing_folder(shown: str) -> NotFoundError:
 
 
 def empty_folder(shown: str) -> NotFoundError:
-    return NotFoundError(f"There are no tar shards in {shown}.", f"{_LAYOUT}")
+    return NotFoundError(
+        f"There are no tar shards in {shown}.", f"{_LAYOUT} `streamdata pack` makes them of loose images."
+    )
 
 
 def _local(path: str) -> Location:

@@ -2,26 +2,38 @@
 
 import json
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import yaml
+
 from streamdata.discovery import known_counts
 from streamdata.errors import ConfigError, warn
+from streamdata.formats.extensions import shard_stem
 from streamdata.formats.text import decode_text, filled_lines
 from streamdata.shards.counting import map_over
 from streamdata.shards.stored_index import FILE_NAME, StoredIndex
 from streamdata.shards.tar_index import Claim
 from streamdata.storage.folder import Folder, Listing
-from streamdata.storage.patterns import MOST_NAMES
+from streamdata.storage.patterns import MOST_NAMES, expand_braces
 from streamdata.storage.retry import AccessDenied
 
 LARGEST_SIDE_FILE = 256 << 20
 STATS = "_stats.json"
 CLASS_NAMES, TEMPLATES = "classnames.txt", "zeroshot_classification_templates.txt"
 
+_ENERGON_SPLITS = ".nv-meta/split.yaml"
 _IN_ANY_DIRECTORY = ("sizes.json", "meta.json", "info.json", "_info.json", "nshards.txt")
+
+
+def is_side_file(name: str) -> bool:
+    last_part = posixpath.basename(name)
+    return last_part in (*_IN_ANY_DIRECTORY, CLASS_NAMES, TEMPLATES, FILE_NAME) or _is_stats(last_part)
+
+
+def _is_stats(last_part: str) -> bool:
+    return last_part.endswith(STATS) and last_part[0].isdigit()
 
 
 class SideFiles:
@@ -49,12 +61,35 @@ class SideFiles:
             self._read_clip_benchmark(within, "nshards.txt")
         self._fetched = {name: self._fetched[name] for name in (CLASS_NAMES, TEMPLATES) if name in self._fetched}
 
-    def missing_among(self, present: Collection[str]) -> set[str]:
-        """The shards that should be there and are not, also not compressed since."""
-        for name in present:
-            if name.endswith(STATS) and posixpath.basename(name)[0].isdigit():
-                self.promised.setdefault(name.removesuffix(STATS) + ".tar", name)
-        return self.promised.keys() - {*present, *(re.sub(r"\.tgz$|\.tar\.\w+$", ".tar", name) for name in present)}
+    def missing_among(self, shards: Collection[str], groups: Iterable[list[str]], suffix: str) -> dict[str, str]:
+        """Returns the shards that should be there and are not, in any form, each with the file that lists it.
+
+        `groups` are the folder's other files by template, and `suffix` is that of the shards that img2dataset wrote.
+        """
+        promised = dict(self.promised)
+        for group in groups:
+            if _is_stats(posixpath.basename(group[0])):
+                promised |= {name.removesuffix(STATS) + suffix: name for name in group}
+        absent = promised.keys() - shards
+        if not absent:
+            return {}
+        stems = set(map(shard_stem, shards))  # They may have been compressed since.
+        return {name: promised[name] for name in absent if shard_stem(name) not in stems}
+
+    def read_energon(self) -> None:
+        """Reads the splits that Energon keeps in a hidden folder. The `.tar.idx` beside each shard is the cue."""
+        try:
+            text = b"".join(self._folder.chunks(_ENERGON_SPLITS, 0, LARGEST_SIDE_FILE))
+            parts = yaml.safe_load(text)["split_parts"]
+            for split, patterns in parts.items():
+                self.splits[str(split)] += [name for pattern in patterns or () for name in expand_braces(pattern)]
+        except (FileNotFoundError, NotADirectoryError, AccessDenied):  # DALI's indexes have that name too.
+            return
+        except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
+            raise ConfigError(
+                f"{self._folder.show(_ENERGON_SPLITS)} does not list the splits as Energon does: {error!r}.",
+                "Run `energon prepare` again, or name the shards by a range.",
+            ) from None
 
     def read_stats(self, shards: Iterable[str]) -> None:
         """img2dataset leaves a file for each shard, so only those that are still needed are read."""

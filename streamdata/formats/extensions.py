@@ -1,11 +1,61 @@
-"""What the extension of a member says about it."""
+"""What the extension of a member or of a shard says about it."""
 
+import re
 from functools import lru_cache
 
 IMAGE_EXTENSIONS = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
+UNREAD_IMAGES = {".heic": "HEIC", ".heif": "HEIC", ".jxl": "JPEG XL", ".jp2": "JPEG 2000", ".exr": "OpenEXR"}
 CAPTION_EXTENSIONS = (".txt", ".text", ".caption")
+
+_SHARD_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|parquet)$", re.IGNORECASE)
+
+# Words in a compound extension, such as ".depth.png", that tell the picture itself from a map that describes it.
+_PICTURE_WORDS = frozenset({"image", "img", "rgb", "color", "colour", "photo", "picture"})
+_MAP_WORDS = frozenset(
+    [
+        "alpha",
+        "annotation",
+        "canny",
+        "class",
+        "cond",
+        "conditioning",
+        "control",
+        "depth",
+        "disparity",
+        "edge",
+        "edges",
+        "flow",
+        "gt",
+        "instance",
+        "label",
+        "labels",
+        "mask",
+        "masks",
+        "matte",
+        "normal",
+        "normals",
+        "panoptic",
+        "pose",
+        "saliency",
+        "seg",
+        "segmentation",
+        "semantic",
+        "thumb",
+        "thumbnail",
+    ]
+)
+
+
+def shard_suffix(name: str) -> str:
+    """Returns the ending that makes a name that of a tar or a Parquet file, such as ".tar.gz", or else ""."""
+    found = _SHARD_SUFFIX.search(name)
+    return found[0] if found else ""
+
+
+def shard_stem(name: str) -> str:
+    return name.removesuffix(shard_suffix(name))
 
 
 def kind_of(name: str) -> str:
@@ -18,12 +68,15 @@ def kind_of(name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def image_among(extensions: tuple[str, ...]) -> int | None:
-    """Which member is the image: the first with a plain image extension, else with a compound one."""
-    lowered = [extension.lower() for extension in extensions]
-    for number, extension in enumerate(lowered):
+    """Returns which member is the image: the first with a plain image extension, or else one with a compound one.
+
+    Of those, `.image.png` goes before `.left.png`, and that before `.depth.png`. Among equals the first is taken.
+    """
+    ranks = {}
+    for number, extension in enumerate(map(str.lower, extensions)):
         if extension in IMAGE_EXTENSIONS:
             return number
-    for number, extension in enumerate(lowered):
         if extension[extension.rfind(".") :] in IMAGE_EXTENSIONS:
-            return number
-    return None
+            words = set(re.findall("[a-z]+", extension))
+            ranks[number] = (not words.isdisjoint(_MAP_WORDS), words.isdisjoint(_PICTURE_WORDS))
+    return min(ranks, key=ranks.__getitem__, default=None)

@@ -158,11 +158,16 @@ def _member_named(name: str, members: tuple[str, ...]) -> int | None:
 
 
 def _first_of(extensions: tuple[str, ...], members: tuple[str, ...]) -> int | None:
+    """Returns the member that has the first of `extensions` to be found, in any of its forms."""
     lowered = [member.lower() for member in members]
-    for suffix in ("", ".gz"):
-        for extension in extensions:
-            if extension + suffix in lowered:
-                return lowered.index(extension + suffix)
+    image = image_among(members)
+    for extension in extensions:
+        forms = [extension, f"{extension}.gz"]
+        if image is not None:  # Some tools add to the image's whole name, as in `a.jpg.txt`.
+            forms.append(lowered[image] + extension)
+        for form in forms:
+            if form in lowered:
+                return lowered.index(form)
     return None
 
 

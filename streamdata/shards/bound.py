@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from streamdata.errors import DataError, StorageError
 from streamdata.formats.sources import NAMED_SOURCES, Places
-from streamdata.shards import version_1
 from streamdata.shards.shard import Shard
 from streamdata.storage.derived import derive, derived_path, mapped
 
@@ -100,7 +99,7 @@ class BoundShard:
             raise DataError(
                 f"{self.shard.file.shown} had {len(batch):,} samples when a table was joined to it, and the loaded "
                 f"state gives it {self.shard.count:,}.",
-                f"Open the data that the state was saved from; and {version_1.REMEDY}.",
+                "Finish the epoch with the release that saved the state, or leave the state out and call set_epoch.",
             )
         return batch
 

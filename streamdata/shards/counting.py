@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from streamdata.account import Account
 from streamdata.errors import warn
-from streamdata.shards.oddities import Oddities
+from streamdata.shards import left_out
 from streamdata.shards.shard import Shard
-from streamdata.shards.shard_index import UNCOUNTED, Effort
+from streamdata.shards.shard_index import UNCOUNTED, Effort, ShardIndex
 from streamdata.storage.folder import Folder
 from streamdata.storage.sizes import show_size
 from streamdata.threads.pool import map_at_once
@@ -17,22 +18,36 @@ R = TypeVar("R")
 _ROUND_TRIPS_AT_ONCE = 16
 
 
-def count_samples(folder: Folder, shards: Sequence[Shard]) -> None:
-    """Counts come from a stored index, else the cached one, else a side file, else a scan."""
-    oddities = Oddities()
+def count_samples(folder: Folder, shards: Sequence[Shard], account: Account | None = None) -> None:
+    """Counts from a stored index, else the cached one, else a side file, else a scan; and settles the account."""
 
     def uncounted() -> list[Shard]:
         return [shard for shard in shards if shard.count == UNCOUNTED]
 
     in_doubt = [shard for shard in shards if not shard.index.is_count_certain]
-    map_over(folder, lambda shard: shard.index.find_count(Effort.LOOK_UP, oddities), in_doubt)
+    map_over(folder, lambda shard: shard.index.find_count(Effort.LOOK_UP), in_doubt)
     if folder.is_remote:
         _announce_scan(folder, uncounted())
     # Ranks that start together each take the shards that no other has begun, then wait for the rest.
-    map_over(folder, lambda shard: shard.index.find_count(Effort.SCAN_UNLESS_BEGUN, oddities), uncounted())
-    map_over(folder, lambda shard: shard.index.find_count(Effort.SCAN, oddities), uncounted())
-    for message in oddities.messages(folder.show()).values():
-        warn(message)
+    map_over(folder, lambda shard: shard.index.find_count(Effort.SCAN_UNLESS_BEGUN), uncounted())
+    map_over(folder, lambda shard: shard.index.find_count(Effort.SCAN), uncounted())
+    account_for_samples([shard.index for shard in shards], account or Account(folder.show()))
+
+
+def account_for_samples(indexes: Sequence[ShardIndex], account: Account, *, once_for: str | None = None) -> None:
+    """Adds the samples of counted shards to an account, with what they leave out, and settles it."""
+    account.use("samples", sum([index.count for index in indexes]))
+    left_out.account_for([index.left_out for index in indexes if index.left_out], account)
+    account.settle(once_for=once_for and f"account {once_for}")
+
+    unterminated = [index.file.shown for index in indexes if not index.is_terminated]
+    if unterminated:
+        more = f" (nor do {len(unterminated) - 1:,} more shards)" if len(unterminated) > 1 else ""
+        warn(
+            f"{min(unterminated)} has no end-of-archive blocks{more}. Its last sample is whole, so it is read, but it "
+            "may have been cut off between samples.",
+            once_for=once_for and f"unterminated {once_for}",
+        )
 
 
 def map_over(folder: Folder, function: Callable[[T], R], items: Sequence[T]) -> list[R]:

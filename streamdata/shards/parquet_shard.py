@@ -11,7 +11,7 @@ from streamdata.formats import arrow
 from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.sources import Places
 from streamdata.shards import parquet
-from streamdata.shards.oddities import Oddities
+from streamdata.shards.left_out import FAILED_DOWNLOADS, ROWS_WITHOUT_IMAGE, LeftOut
 from streamdata.shards.parquet import NO_VALUE, ROW, Footer, UnpackedBlobs
 from streamdata.shards.shard import RowEntry, Shard
 from streamdata.shards.shard_index import UNCOUNTED, Effort, Inspection, ShardIndex
@@ -57,7 +57,7 @@ class ParquetIndex(ShardIndex):
     def read_schema(self) -> None:
         self.scan()
 
-    def find_count(self, effort: Effort, oddities: Oddities) -> None:
+    def find_count(self, effort: Effort) -> None:
         """Counts from the footer alone, if that says how many rows lack their image."""
         footer = self._footer = Footer.read(self.original)
         if not footer.is_plain:
@@ -68,8 +68,9 @@ class ParquetIndex(ShardIndex):
         self._image = self._image_column(footer)
         nulls = footer.nulls[self._image]
         self.count = len(self.rows().samples) if nulls is None else footer.rows - nulls
-        if "status" not in footer.columns:  # With it, they are img2dataset's failed downloads, which it has reported.
-            oddities.add_rows_without_image(self.file.shown, footer.rows - self.count)
+        if self.count < footer.rows:
+            reason = FAILED_DOWNLOADS if "status" in footer.columns else ROWS_WITHOUT_IMAGE  # As img2dataset writes.
+            self.left_out = LeftOut(footer.rows - self.count, f"those of {self.file.shown}", {}, reason)
 
     def inspect(self) -> Inspection:
         self.scan()

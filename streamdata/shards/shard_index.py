@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from streamdata.shards import grouping
-from streamdata.shards.oddities import Oddities
+from streamdata.shards.left_out import LeftOut
 from streamdata.shards.table import SampleRule, Table
 from streamdata.storage.files import digest
 from streamdata.storage.stored_file import StoredFile
@@ -36,10 +36,14 @@ class ShardIndex:
         rule: Which of the file's rows are samples.
         grouping: The version of the rules by which the file's members make rows.
         is_counted: False for a lost shard whose count nothing remembers, and which stands at 0 instead.
+        is_terminated: False for a tar that is known to have no end-of-archive blocks.
+        left_out: What the file is known to hold that is no sample.
     """
 
     grouping = grouping.VERSION
     is_counted = True
+    is_terminated = True
+    left_out: LeftOut | None = None
 
     def __init__(self, file: StoredFile, count: int, rule: SampleRule) -> None:
         self.file = file
@@ -64,12 +68,12 @@ class ShardIndex:
     def read_schema(self) -> None:
         """Reads what the file says of its own fields, if it has such a part. It never scans the file."""
 
-    def find_count(self, effort: Effort, oddities: Oddities) -> None:
+    def find_count(self, effort: Effort) -> None:
         """Takes the count from the file itself, whatever a stored index or a side file says."""
 
     def scan(self) -> None:
-        """Finds the count whatever that takes, and without a warning of what is odd."""
-        self.find_count(Effort.SCAN, Oddities())
+        """Finds the count, whatever that takes."""
+        self.find_count(Effort.SCAN)
 
     def table_to_store(self) -> Table | None:
         """Scans the file for its table in `streamdata.index`. A file that has an index of its own needs none."""

@@ -27,6 +27,7 @@ VERSION = 2
 _MAGIC = b"sd-index"
 _FIRST_READ = 64 << 10  # Enough for the directory of a thousand shards.
 _LARGEST_IN_MEMORY = 32 << 20
+_OLD_TABLES_TO_CHECK = 16
 
 
 class DirectoryRow(NamedTuple):
@@ -45,10 +46,6 @@ class DirectoryRow(NamedTuple):
         if version == version_1.VERSION:
             cells = version_1.upgrade_directory_row(cells)
         return cls(Counts(*cells[0]), *cells[1:])
-
-    def can_serve(self, rule: SampleRule) -> bool:
-        """Tells whether the table has all groups that `rule` takes. An old table has only those with a usual image."""
-        return self.table_version != version_1.VERSION or rule.is_usual
 
 
 def write_index(path: Path, rows: Mapping[str, DirectoryRow], tables: Iterable[Table]) -> None:
@@ -85,6 +82,21 @@ class StoredIndex:
         self.shown = folder.show(name)
         self._edition = self._open(stamp)
         self.rows = self._edition.rows
+        self._has_outdated_groups: bool | None = None
+
+    def can_serve(self, shard: str, rule: SampleRule) -> bool:
+        """Tells whether the shard's table has the samples that a scan would find under `rule`.
+
+        A table of version 1 has only the groups with a usual image, and may have grouped the members otherwise.
+        A spread of the tables tells the latter for all, and each is checked again when it is first used.
+        """
+        if self.rows[shard].table_version != version_1.VERSION:
+            return True
+        if self._has_outdated_groups is None:
+            names = list(self.rows)
+            spread = names[:: -(-len(names) // _OLD_TABLES_TO_CHECK)]
+            self._has_outdated_groups = any(self.table(name).has_outdated_groups() for name in spread)
+        return rule.is_usual and not self._has_outdated_groups
 
     def table(self, shard: str) -> Table:
         """Raises `IndexReplaced` unless the file, as it is now, still has the shard's row."""

@@ -104,7 +104,17 @@ class Table:
         """Returns a sample's stem, its members' extensions, and the number of its first member."""
         if self._sample_groups is not None:
             row = self._sample_groups[row]
-        return self._group(row)
+        return self.group(row)
+
+    def group(self, number: int) -> tuple[str, tuple[str, ...], int]:
+        """Returns the same as `sample`, for any group, whether it is a sample or not."""
+        start, first, shape, stop = _GROUP_AND_NEXT.unpack_from(self.data, self._groups_at + number * _GROUP.size)
+        stem = str(self.data[self._stems_at + start : self._stems_at + stop], "utf-8", "surrogateescape")
+        return stem, self.shapes[shape], first
+
+    def shape_of_each_group(self) -> np.ndarray:
+        """Returns the number in `shapes` of each group's extensions."""
+        return np.frombuffer(self.data, "<u4", 3 * self._groups, self._groups_at).reshape(-1, 3)[:, 2]
 
     def member(self, number: int) -> tuple[int, int]:
         """Returns a member's offset and size."""
@@ -119,8 +129,21 @@ class Table:
         """Yields the name of the first member of each group that is no sample."""
         if self._sample_groups is not None:
             for number in np.setdiff1d(np.arange(self._groups), self._sample_groups).tolist():
-                stem, extensions, _ = self._group(number)
+                stem, extensions, _ = self.group(number)
                 yield stem + extensions[0]
+
+    def has_outdated_groups(self) -> bool:
+        """Tells whether the table is of version 1, and today's grouping makes other samples of its members."""
+        if self.version != version_1.VERSION:
+            return False
+        has_compound_extensions = any(extension.count(".") > 1 for shape in self.shapes for extension in shape)
+        if not has_compound_extensions and b"." not in bytes(self.raw_stems()[1]):
+            return False
+        members = []
+        for number in range(self._groups):
+            stem, extensions, _ = self.group(number)
+            members += [(stem + extension, 0, 0) for extension in extensions]
+        return version_1.groups_if_different(members, grouping.group(members)) is not None
 
     def section(self, name: str) -> memoryview | None:
         return self._sections.get(name)
@@ -129,11 +152,6 @@ class Table:
         """Returns the bytes of this table, with a section added or replaced."""
         body = self.data[self._groups_at : self._sections_at]
         return _joined(self._summary, body, {**self._sections, name: content}, self.version)
-
-    def _group(self, number: int) -> tuple[str, tuple[str, ...], int]:
-        start, first, shape, stop = _GROUP_AND_NEXT.unpack_from(self.data, self._groups_at + number * _GROUP.size)
-        stem = str(self.data[self._stems_at + start : self._stems_at + stop], "utf-8", "surrogateescape")
-        return stem, self.shapes[shape], first
 
     def _read_summary(self) -> None:
         magic, self.version, length = PREFIX.unpack_from(self.data)
@@ -166,8 +184,7 @@ class Table:
         is_accepted = [rule.accepts(shape) for shape in self.shapes]
         if all(is_accepted):
             return None
-        rows = np.frombuffer(self.data, "<u4", 3 * self._groups, self._groups_at).reshape(-1, 3)
-        return np.flatnonzero(np.array(is_accepted)[rows[:, 2]]).astype(np.uint32).data
+        return np.flatnonzero(np.array(is_accepted)[self.shape_of_each_group()]).astype(np.uint32).data
 
 
 def encode_table(archive: Archive, stamp: Stamp) -> bytes:

@@ -171,8 +171,10 @@ def _take_notes(kind: int, body: bytes, notes: dict[bytes, bytes]) -> bool:
         if not digits.isdigit() or not len(digits) + 3 < int(digits) <= len(body) - at:
             return False
         key, _, value = body[at + len(digits) + 1 : at + int(digits) - 1].partition(b"=")
-        if key == b"size" and not (value.isdigit() and len(value) < 20):
-            return False
+        if key == b"size":
+            if not value.isdigit() or len(value.lstrip(b"0")) >= 20:
+                return False
+            value = value.lstrip(b"0") or b"0"
         notes[key] = value
         at += int(digits)
     return True

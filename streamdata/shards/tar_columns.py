@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from streamdata.account import is_many
 from streamdata.errors import ConfigError, SampleError, ShardError, warn
 from streamdata.formats import arrow
 from streamdata.formats.sources import Places, look_up
@@ -68,11 +69,12 @@ def _columns_beside(file: StoredFile, stems: pa.Array, names: Sequence[str]) -> 
     rows = _rows_of(stems, arrow.plain(table[key]).combine_chunks())
     if rows.null_count:
         example = stems.filter(rows.is_null())[0]
-        warn(
-            f"{file.shown} has no row for {rows.null_count:,} of its tar's {len(stems):,} samples, such as "
-            f"{example}. Their columns are empty, as are those of any others like them.",
-            once_for=f"unlisted {file.folder.identify()}",
-        )
+        count = f"{rows.null_count:,} of its tar's {len(stems):,} samples"
+        problem = f"{file.shown} has no row for {count}, such as {example}."
+        if is_many(rows.null_count, len(stems)):
+            raise ConfigError(problem, "It may be from another download. Get this tar's own, or skip the tar.")
+        topic = f"unlisted {file.folder.identify()}"
+        warn(f"{problem} Their columns are empty, as are those of any others like them.", once_for=topic)
     return table.select(wanted).take(rows) if wanted else arrow.no_columns(len(stems))
 
 

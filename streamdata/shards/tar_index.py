@@ -6,12 +6,15 @@ from collections import deque
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from streamdata.errors import ShardError, warn
+from streamdata.account import Account
+from streamdata.errors import ShardError
 from streamdata.shards import index, tar, version_1
-from streamdata.shards.oddities import Oddities
+from streamdata.shards.counting import account_for_samples
+from streamdata.shards.left_out import LeftOut
 from streamdata.shards.shard_index import UNCOUNTED, Effort, Inspection, ShardIndex
 from streamdata.shards.stored_index import IndexReplaced, StoredIndex
 from streamdata.shards.table import Counts, SampleRule, Table, encode_table
+from streamdata.shards.table_checks import check_table
 from streamdata.storage.stored_file import StoredFile
 
 # Linux allows a process 65,530 mappings.
@@ -34,11 +37,13 @@ class TarIndex(ShardIndex):
         self.stored: StoredIndex | None = None
         self._counts: Counts | None = None
         self._table: Table | None = None
-        if stored and stored.rows[file.name].can_serve(rule):
+        if stored and stored.can_serve(file.name, rule):
             row = stored.rows[file.name]
             self.stored = stored
             self.count = row.counts.under(rule)
             self._counts = row.counts
+            if row.counts.without_image:
+                self._note_left_out(row.counts, f"those of {file.shown}")
             if row.table_version == version_1.VERSION:
                 self.grouping = version_1.VERSION
 
@@ -56,20 +61,21 @@ class TarIndex(ShardIndex):
     def fingerprint(self) -> str:
         return self._counts.fingerprint if self._counts else ""
 
-    def find_count(self, effort: Effort, oddities: Oddities) -> None:
+    def find_count(self, effort: Effort) -> None:
         if effort == Effort.LOOK_UP:
             table = index.current_table(self.file)
         else:
-            table = index.ensure_table(self.file, self._check_ending, wait=effort == Effort.SCAN)
+            table = index.ensure_table(self.file, self._check_members, wait=effort == Effort.SCAN)
         if table is None:
             return
-        self._check_ending(table)
+        # Many shards are looked up at each opening. One that shows nothing odd is checked when it is first used.
+        if effort != Effort.LOOK_UP or table.counts.without_image or not table.is_terminated:
+            self._check_members(table)
         self.stored = None
         self.grouping = self.rule.grouping
         self.count = table.counts.under(self.rule)
         self._counts = table.counts
-        if not self.claim:  # Those with one warn when they are first used.
-            oddities.add(self.file.shown, table.under(self.rule))
+        self._note_oddities(table)
 
     def inspect(self) -> Inspection:
         with self.file.open() as local:
@@ -127,13 +133,16 @@ class TarIndex(ShardIndex):
     def _stored_table(self) -> Table:
         assert self.stored
         table = self.known_table()
+        check_table(table, self.rule, self.file.shown)
+        if self.rule.grouping != version_1.VERSION and table.has_outdated_groups():
+            raise self.stale_error(f"holds other samples than {self.stored.shown}, from streamdata 0.1, makes of it")
         size = self.file.stamp.size
         if size is not None and self.size is not None and size != self.size:
             raise self.stale_error(f"has {size:,} bytes, but {self.size:,} in {self.stored.shown}")
         return table
 
     def _table_in_place_of_stored(self) -> Table:
-        table = index.ensure_table(self.file, self._check_ending)
+        table = index.ensure_table(self.file, self._check_members)
         assert table
         table = table.under(replace(self.rule, grouping=self.grouping))
         self._check_count(table.samples)
@@ -144,12 +153,22 @@ class TarIndex(ShardIndex):
         assert table
         self._check_table(table)
         table = table.under(self.rule)
-        if self.claim and not is_quiet:  # Opening the dataset may not have seen this table, and so not warned.
-            oddities = Oddities()
-            oddities.add(self.file.shown, table)
-            for topic, message in oddities.messages(self.file.shown).items():
-                warn(message, once_for=f"{topic} {self.file.folder.identify()}")
+        if self._counts is None and not is_quiet:  # Opening took its count from a side file, and saw no member.
+            self._note_oddities(table)
+            folder = self.file.folder
+            account_for_samples([self], Account(folder.show()), once_for=folder.identify())
         return table
+
+    def _note_oddities(self, table: Table) -> None:
+        self.is_terminated = table.is_terminated
+        if table.counts.without_image:
+            example = next(table.under(self.rule).left_out(), "")
+            self._note_left_out(table.counts, f"{self.file.shown}/{example}")
+
+    def _note_left_out(self, counts: Counts, example: str) -> None:
+        left = counts.with_image + counts.without_image - counts.under(self.rule)
+        if left > 0:
+            self.left_out = LeftOut(left, example, counts.members_without_image)
 
     def _keep(self, table: Table) -> None:
         self._table = table
@@ -160,15 +179,16 @@ class TarIndex(ShardIndex):
                 oldest._table = None
 
     def _check_table(self, table: Table) -> None:
-        self._check_ending(table)
+        self._check_members(table)
         self._check_count(table.counts.under(self.rule))
 
-    def _check_ending(self, table: Table) -> None:
-        """A cut between two members looks like a tar that was written without its closing blocks."""
+    def _check_members(self, table: Table) -> None:
+        """Raises if the tar is cut between two members, or its members would make wrong samples."""
         found = table.counts.under(self.rule)
         if self.claim and not table.is_terminated and found != self.claim.samples:
             counts = f"it holds {found:,} samples, and {self.claim.side_file} says {self.claim.samples:,}"
             raise ShardError.of(self.file.shown, f"is cut off: it has no end-of-archive blocks, {counts}")
+        check_table(table, self.rule, self.file.shown)
 
     def _check_count(self, found: int) -> None:
         if found == self.count:

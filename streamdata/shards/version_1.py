@@ -18,8 +18,8 @@ VERSION = 1
 SECTION = "grouping 1"
 
 REMEDY = (
-    "if the state is from streamdata 0.1, which made other samples of these members, run `streamdata index --store` "
-    "on the shards with that release, and keep its index until the run ends"
+    "if the run began with streamdata 0.1 or its index, which made other samples of these members, write out any "
+    "length that the script derives from len(data) as the number that it was then"
 )
 
 

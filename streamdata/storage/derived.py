@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from streamdata.storage.files import cache_home, digest, locked, make_cache_folder, map_file, write_whole
 
-VERSION = 1
+VERSION = 2
 
 
 def derived_path(*inputs: object) -> Path:

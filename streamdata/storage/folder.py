@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from streamdata.errors import warn
-
 CHUNK = 1 << 20
 
 _NETWORK_FILE_SYSTEMS = re.compile(
@@ -85,11 +83,7 @@ class LocalFolder:
                 entries = [entry for entry in found if not is_hidden(entry.name)]
             for entry in entries:
                 # Asking a link what it is costs a round trip, which 200,000 linked shards cannot afford.
-                if entry.name.endswith(".tar") and entry.is_symlink():
-                    yield prefix + entry.name
-                elif not entry.is_dir():
-                    if entry.is_symlink() and not os.path.exists(entry.path):
-                        warn(f"{entry.path} is a link to nothing. If it stood for a folder, its files are left out.")
+                if (entry.name.endswith(".tar") and entry.is_symlink()) or not entry.is_dir():
                     yield prefix + entry.name
                 elif (depth is None or len(above) + 1 < depth) and entry.name != "lost+found":
                     yield from walk(entry.path, f"{prefix}{entry.name}/", (*above, real))

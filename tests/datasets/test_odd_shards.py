@@ -1,14 +1,16 @@
-"""Names with dots, hidden folders, gaps and splits; and states from before those were read as they are now."""
+"""Names with dots and hidden folders; and states from before those were read as they are now."""
 
 import gzip
 import json
 import os
+from dataclasses import replace
 
 import pytest
 
 from streamdata import DataError, DataWarning, Loader, mix, open_dataset
 from streamdata.cli.main import main
-from streamdata.datasets.dataset import blend_of
+from streamdata.datasets.blend import Blend
+from streamdata.datasets.dataset import blend_of, with_blend
 from streamdata.shards.recovery import as_in_version_1
 from streamdata.shards.table import PREFIX
 from tests.datasets.test_dataset import contents
@@ -79,59 +81,74 @@ def rest_of(loader):
     return [key.rpartition("/")[2] for keys in loader for key in keys]
 
 
-@pytest.mark.parametrize("is_indexed", [False, True])
+def as_version_1_opened(folder):
+    data = open_dataset(folder)
+    [source] = blend_of(data).sources
+    bound = [replace(one, shard=as_in_version_1(one.shard)) for one in source.bound]
+    return with_blend(data, Blend([source.with_shards(bound)]))
+
+
+@pytest.mark.parametrize("index", ["none", "old", "new"])
 @pytest.mark.parametrize(
     "derive",
     [
         lambda data: data,
         lambda data: data.select([9, 7, 6, 1, 0, 3]),
         lambda data: data.select_keys(f"{n:06d}" for n in range(3, 11)),
+        lambda data: data[:-1],
+        lambda data: data[len(data) // 2 :],
+        lambda data: data[-9:-2],
+        lambda data: mix([data], length=28),
     ],
-    ids=["whole", "indices", "keys"],
+    ids=["whole", "indices", "keys", "all but the last", "second half", "from the end", "mix"],
 )
-def test_a_state_from_the_first_grouping_resumes_to_the_same_samples(tmp_path, derive, is_indexed):
-    def loader():
-        return Loader(derive(open_dataset(folder)), 2, fields="key", num_workers=0)
+def test_a_state_from_the_first_grouping_resumes_to_the_same_samples(tmp_path, derive, index):
+    def loader(opening=open_dataset):
+        return Loader(derive(opening(folder)), 2, fields="key", num_workers=0)
 
     folder = with_masks(tmp_path)
-    old_index = store_index_of_version_1(folder)
-    expected = rest_of(loader())
-    first = loader()
-    assert len(open_dataset(folder)) == 14
+    expected = rest_of(loader(as_version_1_opened))
+    first = loader(as_version_1_opened)
+    assert len(as_version_1_opened(folder)) == 14
     next(first.stream())
-    state = first.state_dict()
-    old_index.unlink()
-    assert not is_indexed or main(["index", "--store", str(folder)]) == 0
+    if index == "old":
+        store_index_of_version_1(folder)
+    assert index != "new" or main(["index", "--store", str(folder)]) == 0
     second = loader()
-    second.load_state_dict(state)
+    second.load_state_dict(first.state_dict())
     assert next(second.stream())[0].endswith(expected[2])
     third = loader()  # The states that follow it go on likewise.
     third.load_state_dict(second.state_dict())
     assert (rest_of(third), len(open_dataset(folder))) == (expected[4:], 12)
 
 
-@pytest.mark.parametrize(
-    "derive",
-    [lambda data: data[:-1], lambda data: mix([data], length=2 * len(data))],
-    ids=["slice", "mix"],
-)
-def test_a_state_that_depends_on_the_length_under_the_first_grouping_resumes_with_the_old_index(tmp_path, derive):
-    def loader():
-        return Loader(derive(open_dataset(tmp_path)), 2, fields="key", num_workers=0)
+def test_a_mix_whose_length_came_from_the_first_grouping_is_told_to_write_it_out(tmp_path):
+    then, now = as_version_1_opened(with_masks(tmp_path)), open_dataset(tmp_path)
+    state = Loader(mix([then], length=2 * len(then)), 2).state_dict()
+    with pytest.raises(DataError, match=r"(?s)28 samples in an epoch there.*write out any length"):
+        Loader(mix([now], length=2 * len(now)), 2).load_state_dict(state)
 
-    old_index = store_index_of_version_1(with_masks(tmp_path))
-    expected = rest_of(loader())
-    first = loader()
-    next(first.stream())
-    state = first.state_dict()
-    old_index.unlink()
-    with pytest.raises(DataError, match=r"run `streamdata index --store` on the shards with that release"):
-        loader().load_state_dict(state)
 
-    store_index_of_version_1(tmp_path)
-    resumed = loader()
-    resumed.load_state_dict(state)
-    assert rest_of(resumed) == expected[2:]
+def cats(folder, name="0.tar"):
+    return write_tar(folder / name, [(f"cat.{number}.png", jpeg()) for number in range(4)])
+
+
+def test_an_old_index_does_not_bring_its_grouping_to_a_new_run(tmp_path):
+    store_index_of_version_1(cats(tmp_path).parent)
+    assert stems(open_dataset(tmp_path)) == ["cat.0", "cat.1", "cat.2", "cat.3"]
+
+
+def test_an_old_index_of_plain_names_still_spares_the_scan(shards, monkeypatch, tmp_path):
+    store_index_of_version_1(shards)
+    monkeypatch.setenv("STREAMDATA_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr("streamdata.shards.tar.scan", None)
+    assert contents(open_dataset(shards)) == list(range(62))
+
+
+def test_one_odd_shard_among_many_under_an_old_index_is_refused_when_it_is_used(tmp_path):
+    store_index_of_version_1(cats(write_shards(tmp_path, [1] * 40), "00001.tar").parent)
+    with pytest.raises(DataError, match=r"(?s)00001\.tar holds other samples than.*streamdata index --store"):
+        list(Loader(open_dataset(tmp_path), 4, fields="key", num_workers=0))
 
 
 def test_a_shard_that_is_replaced_by_one_with_other_names_is_an_error(tmp_path):
@@ -147,40 +164,6 @@ def test_nodes_whose_copies_have_other_times_each_keep_their_index(shards, monke
     monkeypatch.setattr("streamdata.shards.tar.scan", None)
     os.utime(shards / "00000.tar", (1, 1))
     assert len(open_dataset(shards)) == 62
-
-
-@pytest.mark.parametrize(("numbers", "gap"), [((0, 1, 3), 2), ((0, 1, 2), 3), ((1, 2, 4), 3)])
-def test_a_gap_that_the_names_give_away_gets_a_warning(tmp_path, numbers, gap):
-    for number in numbers:
-        write_tar(tmp_path / f"part-{number:05d}-of-00004.tar", sample(number))
-    for source in (tmp_path, f"{tmp_path}/*.tar"):
-        with pytest.warns(DataWarning, match=f"lacks 1 of them: part-0000{gap}-of-00004"):
-            assert len(open_dataset(source)) == 3
-    write_tar(tmp_path / f"part-{gap:05d}-of-00004.tar", sample(gap))
-    assert (len(open_dataset(tmp_path)), len(open_dataset(f"{tmp_path}/part-00001*"))) == (4, 1)
-
-
-@pytest.mark.parametrize(
-    ("names", "split"),
-    [
-        (("train-0.tar", "test-0.tar"), "test"),
-        (("train/0.tar", "val/0.tar"), "val"),
-        (("coco_train2017-0.tar", "coco_val2017-0.tar"), "val"),
-    ],
-)
-def test_splits_that_only_the_names_show_get_a_warning_and_can_be_chosen(tmp_path, names, split):
-    for number, name in enumerate(names):
-        write_tar(tmp_path / name, sample(number))
-    with pytest.warns(DataWarning, match="several splits: (test, train|train, val)"):
-        assert len(open_dataset(tmp_path)) == 2
-    assert (contents(open_dataset(tmp_path, split="train")), contents(open_dataset(tmp_path, split=split))) == (
-        [0],
-        [1],
-    )
-
-
-def test_a_word_that_merely_holds_a_splits_name_is_none(tmp_path):
-    assert len(open_dataset(write_shards(write_shards(tmp_path, [1], name="contest.tar"), [1], name="trains.tar"))) == 2
 
 
 def test_a_tar_of_tars_is_told_what_it_holds(tmp_path, capsys):
