@@ -275,7 +275,8 @@ def _refuse_moved_indices(blend: Blend) -> None:
                 raise DataError(
                     f"Nothing says how many samples {shard.file.shown} held, so the indices after it have moved, and "
                     "this subset would hold other samples than before.",
-                    f"Give its count: skip_shards={{{shard.file.shown!r}: count}}. In a new run, any count will do.",
+                    f"Give its count: skip_shards={{{shard.file.shown!r}: count}}. If you do not know it, give 0, and "
+                    "loading a state tells it.",
                 )
 
 

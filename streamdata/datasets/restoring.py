@@ -39,7 +39,7 @@ def remedy_for(sources: list[Source], restored: list[Source]) -> str:
     counts = {}
     for before, after in zip(sources, restored):
         for number, shard in before.skipped.items():
-            if not shard.index.is_counted and after.shards[number].count:
+            if after.shards[number].count not in (0, shard.count):
                 counts[shard.file.shown] = after.shards[number].count
     if counts:
         return f"give the counts that the state implies: skip_shards={counts}"

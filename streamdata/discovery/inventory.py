@@ -23,7 +23,7 @@ from streamdata.account import FEWEST_THAT_STOP_A_RUN, USUAL_LIMIT, Account, Har
 from streamdata.discovery.location import PARQUET_NAME
 from streamdata.discovery.side_files import is_side_file
 from streamdata.discovery.splits import split_of_name
-from streamdata.discovery.templates import series_of
+from streamdata.discovery.templates import group_by_template, series_of
 from streamdata.errors import ShardError
 from streamdata.formats.extensions import IMAGE_EXTENSIONS, UNREAD_IMAGES, kind_of, shard_stem, shard_suffix
 from streamdata.storage.cache import Cache
@@ -89,14 +89,16 @@ _DOCUMENTS = Reason("document(s) and table(s)", Harm.NONE)
 _OF_OTHER_SPLITS = Reason("other file(s) of other splits", Harm.NONE)
 _UNKNOWN = Reason("file(s) of an unknown kind", Harm.UNKNOWN, "They are not read.")
 _DEAD_LINKS = Reason("link(s) to nothing", Harm.UNKNOWN, "If one stood for a folder, its shards are left out.")
-# These have a remedy that names the folder.
+_LOST_FOLDERS = Reason(
+    "link(s) to a folder of shards that is gone", Harm.CERTAIN, "Mount it, remove the link, or list the other folders."
+)
+# `Inventory._with_pattern` adds to the remedies of these.
 _PARQUET_SHARDS = Reason("Parquet file(s) of images beside its tars", Harm.CERTAIN, "Open each kind by itself.")
 _UNREADABLE_SHARDS = Reason(
     "file(s) that seem to be shards, but cannot be read",
     Harm.CERTAIN,
     "Finish the download, or convert them to tars.",
 )
-_LOST_FOLDERS = Reason("link(s) to a folder of shards that is gone", Harm.CERTAIN, "Mount or restore it.")
 _LOOSE_IMAGES = Reason("image(s) outside its shards", Harm.LOSS_IF_MANY, "`streamdata pack` makes shards of them.")
 
 
@@ -132,6 +134,15 @@ class Inventory:
             unexplained = self._take_companions(alike)
             if unexplained:
                 self._account.leave(self._reason_for(unexplained), min(unexplained), len(unexplained))
+
+    def add_dead_links(self, groups: Sequence[list[str]]) -> set[str]:
+        """Accounts for the links that may have been folders, which no wildcard means to leave, and returns them."""
+        dead = []
+        for group in groups:
+            if "." not in posixpath.basename(group[0]):
+                dead += filter(self._is_dead_link, group)
+        self.add(group_by_template(dead))
+        return set(dead)
 
     def _take_companions(self, alike: Sequence[list[str]]) -> list[str]:
         """Counts the files of one series that accompany a shard, notes the missing shards, and returns the rest."""
@@ -185,7 +196,7 @@ class Inventory:
         if kind in IMAGE_EXTENSIONS or kind in UNREAD_IMAGES:
             return _DOCUMENTS if self._are_illustrations() else self._with_pattern(_LOOSE_IMAGES)
         if self._is_dead_link(example):
-            return self._with_pattern(_LOST_FOLDERS) if self._is_like_a_folder_of_shards(example) else _DEAD_LINKS
+            return _LOST_FOLDERS if self._is_like_a_folder_of_shards(example) else _DEAD_LINKS
 
         is_named_like_a_shard = self._end_of_stem(example) is not None or len(names) > 1
         if _SHARD_IN_ANOTHER_FORM.search(last_part) and (is_named_like_a_shard or kind != ".zip"):
@@ -213,7 +224,8 @@ class Inventory:
         return sum(kind_of(name) in IMAGE_EXTENSIONS for name in self._listing) < FEWEST_THAT_STOP_A_RUN
 
     def _is_dead_link(self, name: str) -> bool:
-        return not self._folder.is_remote and not os.path.exists(self._folder.identify(name))
+        path = self._folder.identify(name)
+        return not self._folder.is_remote and os.path.islink(path) and not os.path.exists(path)
 
     def _is_like_a_folder_of_shards(self, name: str) -> bool:
         within = series_of(name) + "/"

@@ -192,8 +192,10 @@ def _whole_folder(
 
     account = Account(folder.show())
     missing = {}
-    if keep is None:  # Otherwise the caller has a pattern of its own.
-        inventory = Inventory(folder, listing or {}, shard_groups, None if split == ALL else split, account)
+    inventory = Inventory(folder, listing or {}, shard_groups, None if split == ALL else split, account)
+    if keep:  # The caller has a wildcard of its own.
+        inventory.add_dead_links(other_groups)
+    else:
         inventory.add(other_groups)
         missing |= {name: f"{fellow} counts it" for name, fellow in gaps_among(shard_groups).items()}
         missing |= {name: f"{companion} is there" for name, companion in inventory.missing.items()}
@@ -243,6 +245,9 @@ def _named(
 
     account = Account(folder.show())
     unnamed = present.keys() - names
+    if any("/" in wildcard for wildcard in by_wildcard):
+        inventory = Inventory(folder, listing or {}, group_by_template(names), None, account)
+        unnamed -= inventory.add_dead_links(group_by_template(unnamed))
     if unnamed:
         account.leave(_NOT_NAMED, min(unnamed), len(unnamed))
     side_files = _side_files(

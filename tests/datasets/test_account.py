@@ -189,8 +189,10 @@ def test_a_link_to_nothing_is_refused_if_its_fellows_are_folders_of_shards(tmp_p
     with pytest.warns(DataWarning, match=r"1 link\(s\) to nothing, such as latest"):
         assert len(open_dataset(tmp_path)) == 1
     (tmp_path / "part2").symlink_to("unmounted")
-    with pytest.raises(DataError, match="folder of shards that is gone, such as part2"):
-        open_dataset(tmp_path)
+    for source in (tmp_path, f"{tmp_path}/part*/*.tar"):
+        with pytest.raises(DataError, match="folder of shards that is gone, such as part2"):
+            open_dataset(source)
+    assert len(open_dataset(tmp_path / "part1")) == 1
 
 
 def test_a_few_loose_images_get_a_warning_and_many_are_refused(tmp_path):

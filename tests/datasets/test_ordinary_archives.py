@@ -199,5 +199,5 @@ def test_a_header_a_bomb_or_a_range_past_the_limit_is_refused(tmp_path, monkeypa
 
 def test_a_link_to_a_folder_that_is_gone_gets_a_warning(read, shards):
     (shards / "more").symlink_to("/not/mounted")
-    with pytest.warns(DataWarning, match="more is a link to nothing"):
+    with pytest.warns(DataWarning, match="to nothing, such as more"):
         assert len(read(shards)) == 62

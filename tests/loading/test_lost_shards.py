@@ -69,7 +69,6 @@ def test_a_keep_list_resumes_on_nodes_that_never_saw_the_lost_shards(shards, new
         labels(ranks := restored(loader(*skipped), state), 1)
 
 
-@pytest.mark.filterwarnings("ignore:.*indices after it have moved")
 @pytest.mark.parametrize(
     "derive", [lambda data: data.select(range(len(data) - 5)), lambda data: mix([mix([data, data]), data])]
 )
@@ -77,14 +76,8 @@ def test_what_depends_on_the_length_is_told_the_count_to_give(shards, new_node, 
     state = Loader(derive(open_dataset(shards))).state_dict()
     write(shards / "00003.tar", "damaged"), new_node()
     with pytest.raises(DataError, match=rf"skip_shards={{'{shards}/00003.tar': 17}}"):
-        Loader(derive(open_dataset(shards, skip_shards=["00003.tar"]))).load_state_dict(state)
+        Loader(derive(open_dataset(shards, skip_shards={"00003.tar": 0}))).load_state_dict(state)
     Loader(derive(open_dataset(shards, skip_shards={"00003.tar": 17}))).load_state_dict(state)
-
-
-def test_indices_past_an_uncounted_shard_get_a_warning(shards):
-    with pytest.warns(DataWarning, match="indices after it have moved"):
-        open_dataset(shards, skip_shards=["00003.tar"]).select([40])
-    assert open_dataset(shards, skip_shards={"00003.tar": 17}).select([40])[0]["label"] == 40
 
 
 @pytest.mark.parametrize("is_removed", [False, True])
@@ -131,5 +124,5 @@ def test_a_subset_within_a_subset_asks_for_the_lost_keys(shards, new_node, deriv
     state = Loader(derive(open_dataset(shards))).state_dict()
     Loader(derive(open_dataset(shards, skip_shards=["00003.tar"]))).load_state_dict(state)
     new_node()
-    with pytest.warns(DataWarning, match="keys of .* are unknown"), pytest.raises(DataError, match="stored index"):
+    with pytest.raises(DataError, match=r"(?s)keys of .* are unknown.*stored index"):
         Loader(derive(open_dataset(shards, skip_shards={"00003.tar": 17}))).load_state_dict(state)
