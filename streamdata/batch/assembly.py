@@ -14,7 +14,6 @@ from streamdata.batch.stages import Recipe
 from streamdata.errors import DataError, MissingFieldError, SampleError
 from streamdata.fields.empty import PROBE_LENGTHS, emptied
 from streamdata.fields.part import Column, Part
-from streamdata.formats.sources import FieldSource
 from streamdata.order.stand_ins import Candidates
 from streamdata.schedule.schedule import Point, Schedule, ScheduleSettings
 from streamdata.schedule.spec import BatchSpec
@@ -34,7 +33,6 @@ class Batch:
     spec: BatchSpec
     reached: Point  # Where the run is once this batch has been delivered.
     usage: Usage
-    sources_seen: set[FieldSource]
     failures: list[tuple[str, SampleError]] = field(default_factory=list)  # Each bad sample's key and error.
     bad_positions: list[int] = field(default_factory=list)
     columns: list[Any] = field(default_factory=list)  # As `Stages.collate` returns them.
@@ -55,7 +53,7 @@ class Assembler:
         self._pool.fill(part)
 
         bad_rows = sorted(part.failures)
-        batch = Batch(spec, schedule.point_after(step), part.usage, part.sources_seen)
+        batch = Batch(spec, schedule.point_after(step), part.usage)
         batch.failures = [(part.keys[row], part.failures[row]) for row in bad_rows]
         batch.bad_positions = spec.positions[bad_rows].tolist()
         self._require_sources(part)

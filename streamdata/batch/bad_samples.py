@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from streamdata.account import FEWEST_THAT_STOP_A_RUN, USUAL_LIMIT, is_many
 from streamdata.errors import DataError, SampleError, printable
 from streamdata.shards.skipped_shard import SkippedError
 
@@ -33,21 +34,22 @@ class _Tally:
 
 
 class BadSampleLog:
-    """One rank's. The limit holds for the whole run, and for its recent stretch."""
+    """One rank's bad samples. The limit holds for each epoch, for the whole run, and for its recent stretch."""
 
     def __init__(self, max_bad_fraction: float) -> None:
         if not 0 <= max_bad_fraction <= 1:
             raise ValueError(f"max_bad_fraction is from 0 to 1, not {max_bad_fraction}.")
         self.count = 0
         self.latest: deque[BadSample] = deque(maxlen=_KEPT)
-        self._limit = max_bad_fraction
+        self.limit = max_bad_fraction
+        self._first_keys: set[str] = set()  # Only enough to tell a few samples that come again and again from many.
         self._whole = _Tally()
         self._recent = _Tally()
         self._recent_pieces = deque([_Tally()])
         self._skipped_shards: set[str] = set()
 
-    def record(self, seen: int, failures: Iterable[tuple[str, SampleError]], world_size: int = 1) -> None:
-        """Raises if there are too many."""
+    def record(self, seen: int, failures: Iterable[tuple[str, SampleError]], world_size: int = 1) -> list[str]:
+        """Returns the keys of the failures that count towards the limit. Raises if there are too many."""
         unexpected = []
         for key, error in failures:
             self.count += 1
@@ -56,20 +58,30 @@ class BadSampleLog:
                 self._mention_skipped(key.rpartition("/")[0])
             else:
                 unexpected.append(self.latest[-1])
+                if len(self._first_keys) < FEWEST_THAT_STOP_A_RUN:
+                    self._first_keys.add(key)
                 _log.warning("Bad sample %r: %s", key, printable(error.problem))
 
         self._tally(seen, len(unexpected))
-        if unexpected and not self._limit:
+        if unexpected and not self.limit:
             key, cause = unexpected[-1]
             raise DataError(f"{key} is bad: {cause}.", "Raise max_bad_fraction to go on without it.")
         for tally, which in ((self._whole, ""), (self._recent, "last ")):
             if self._is_too_many(tally, world_size):
-                key, cause = self.latest[-1]
-                raise DataError(
-                    f"{tally.bad:,} of this rank's {which}{tally.seen:,} samples were bad, more than "
-                    f"max_bad_fraction={self._limit}. The last was {key}: {cause}.",
-                    "Run `streamdata check` on the data, or raise the limit.",
-                )
+                raise self._refusal(f"{tally.bad:,} of this rank's {which}{tally.seen:,} samples")
+        return [key for key, _ in unexpected]
+
+    def judge_epoch(self, bad: int, length: int) -> None:
+        """Raises if `bad` different samples are too many for an epoch of `length`, whatever the rest of it holds."""
+        if is_many(bad, length, self.limit):
+            raise self._refusal(f"At least {bad:,} of the epoch's {length:,} samples")
+
+    def _refusal(self, which: str) -> DataError:
+        key, cause = self.latest[-1]
+        return DataError(
+            f"{which} were bad, more than max_bad_fraction={self.limit}. The last was {key}: {cause}.",
+            "Run `streamdata check` on the data, or raise the limit.",
+        )
 
     def _mention_skipped(self, shard: str) -> None:
         if shard not in self._skipped_shards:
@@ -91,9 +103,11 @@ class BadSampleLog:
 
         The largest of n counts lies about sqrt(2 ln n) deviations above their mean. The margin is two more.
         """
-        allowed = self._limit * tally.seen
+        if len(self._first_keys) < FEWEST_THAT_STOP_A_RUN and self.limit >= USUAL_LIMIT:
+            return False
+        allowed = self.limit * tally.seen
         if tally.seen < _ENOUGH_TO_JUDGE or tally.bad <= allowed:
             return False
-        deviation = math.sqrt(allowed * (1 - self._limit))
+        deviation = math.sqrt(allowed * (1 - self.limit))
         stretches = world_size * max(1, self._whole.seen / _RECENT)
         return tally.bad > allowed + deviation * (2 + math.sqrt(2 * math.log(stretches)))

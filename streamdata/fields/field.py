@@ -14,6 +14,7 @@ class OneOf:
 
     Of a list of captions, such as "texts", one is drawn. The draw follows from the seed, the epoch and the
     position, so it is the same on any layout of ranks and after resuming. A sample with none is bad.
+    A loader refuses a source that it finds in no sample.
 
     Example:
         >>> caption = OneOf("text", ".json:recaption", weights=[1, 4])

@@ -159,13 +159,7 @@ class Output:
         return torch.empty(shape, dtype=torch.int64, device="cpu")
 
     def _chosen_values(self, part: Part, found: SourceValues, weights: Sequence[float]) -> list[Any]:
-        alternatives = []
-        for source in self.sources:
-            values = found.of(source, is_optional=True)
-            if any(value is not None for value in values):
-                part.sources_seen.add(source)
-            alternatives.append(values)
-
+        alternatives = [found.of(source, is_optional=True) for source in self.sources]
         draws = uniform(hash_words(Purpose.CHOICE, self.random_keys(part.spec)), 2).tolist()
         chosen: list[Any] = [None] * len(part)
         for row, own in enumerate(zip(*alternatives)):

@@ -58,6 +58,8 @@ class Outputs(Sequence[Output]):
         self.for_users_code = [output for output in self._outputs if output.reaches_users_code]
         named = dict.fromkeys(source for output in self._outputs for source in output.sources)
         self.stored_sources = tuple(source for source in named if source not in COMPUTED_SOURCES)
+        drawn = {source for output in self._outputs if output.weights for source in output.sources}
+        self.drawn_sources = tuple(source for source in self.stored_sources if source in drawn)  # By a `OneOf`.
 
     def __len__(self) -> int:
         return len(self._outputs)

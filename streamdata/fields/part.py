@@ -8,7 +8,6 @@ import torch
 
 from streamdata.errors import SampleError, detached
 from streamdata.formats.images import Pixels
-from streamdata.formats.sources import FieldSource
 from streamdata.schedule.spec import BatchSpec
 from streamdata.workers.usage import Usage
 
@@ -60,7 +59,6 @@ class Part:
     columns: list[Column]  # One for each output. A `sample_transform` or `collate_fn` adds one for whole samples.
     failures: dict[int, SampleError] = field(default_factory=dict)  # By row.
     chance_failures: set[int] = field(default_factory=set)  # The rows that might be good at another position.
-    sources_seen: set[FieldSource] = field(default_factory=set)  # The sources of a `OneOf` that some row had.
     usage: Usage = field(default_factory=Usage)
 
     def __len__(self) -> int:
@@ -88,5 +86,4 @@ class Part:
             column.values[rows] = filled.values
         for row, error in piece.failures.items():
             self.fail(rows.start + row, error, is_by_chance=row in piece.chance_failures)
-        self.sources_seen |= piece.sources_seen
         self.usage.add(piece.usage)

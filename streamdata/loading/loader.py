@@ -1,10 +1,10 @@
 """`Loader`: joins a dataset, a cursor, schedules and a prefetcher."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import asdict
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -16,17 +16,18 @@ from streamdata.batch.stages import Recipe, Stages
 from streamdata.cluster import host
 from streamdata.datasets.dataset import Dataset, as_dataset, blend_of, with_blend
 from streamdata.datasets.identity import Identity, identify
-from streamdata.errors import DataError, suggest, warn, whole_number
+from streamdata.errors import DataError, StateError, suggest, warn, whole_number
 from streamdata.fields.field import Transform
 from streamdata.fields.kernel_output import KernelOutput
 from streamdata.fields.outputs import Fields, ImageTransforms, OutputOptions, Outputs
-from streamdata.formats.sources import FieldSource, name_of
+from streamdata.fields.presence import require_each
 from streamdata.imaging import kernel
 from streamdata.imaging.suggestion import suggest_conversion
-from streamdata.loading import gathering
+from streamdata.loading import accelerate, gathering
+from streamdata.loading.agreement import SharedPass, note_loader, shared_pass
 from streamdata.loading.gathering import NO_FILL, Delivery
 from streamdata.loading.stats import Stats
-from streamdata.loading.verifying import verify
+from streamdata.loading.verifying import Settings, settings_of, verify
 from streamdata.order.settings import Order
 from streamdata.order.steps import Steps
 from streamdata.prefetch.maker import WorkerSettings
@@ -39,7 +40,6 @@ from streamdata.state.state import SourcePosition, State
 
 _USUAL_WORKERS = 4
 _REPEATED_STARTS_TO_WARN_OF = 2  # One look at a batch before training is no mistake.
-_SAMPLES_TO_MISS_A_SOURCE = 10_000
 
 
 class _Sampler(NamedTuple):
@@ -84,7 +84,8 @@ class Loader:
 
     Raises:
         ValueError: For an argument out of range, an unknown field, or a transform that no field would get.
-        DataError: While iterating, for a damaged shard, too many bad samples, or a timeout.
+        DataError: While iterating, for a damaged shard, too many bad samples, an epoch without batches, ranks that
+            disagree, or a timeout.
     """
 
     def __init__(
@@ -136,12 +137,9 @@ class Loader:
             collate_fn=_checked_hook("collate_fn", collate_fn),
         )
         self._rule = self._recipe.outputs.batching_rule()
-        self._unseen_sources: set[FieldSource] = set()
         for output in self._recipe.outputs:
             if not isinstance(output, KernelOutput):
                 suggest_conversion(output.transform)
-            if output.weights:
-                self._unseen_sources.update(output.sources)
 
         if num_workers is None:
             num_workers = min(_USUAL_WORKERS, host.allotted_cpus())
@@ -163,6 +161,10 @@ class Loader:
         self._retired: tuple[SourcePosition, ...] = ()
         self._delivery: Delivery | None = None  # Of the last epoch that was finished.
         self._has_warned_of_repeats = False
+        self._has_checked_data = False
+        self._has_checked_scheduler = False
+        self._length_given: int | None = None
+        note_loader(self)
 
     @property
     def dataset(self) -> Dataset:
@@ -211,12 +213,11 @@ class Loader:
 
     def __len__(self) -> int:
         """Returns the number of batches in a full pass, which is the same on every rank."""
-        return len(self._steps(start=0))
+        self._length_given = self._length()
+        return self._length_given
 
     def __iter__(self) -> Iterator[Any]:
         """Yields the batches of one pass. The first `next()` fixes its epoch, since Lightning calls `iter()` early."""
-        if len(self._dataset) and not len(self):
-            warn(self._no_batches())
         yield from self._batches(is_stream=False)
 
     def stream(self) -> Iterator[Any]:
@@ -226,8 +227,8 @@ class Loader:
         `load_state_dict`, `seek` and `set_epoch`. Raises `DataError` if an epoch has no batches.
         """
         while True:
-            if not len(self):
-                raise DataError(self._no_batches(), "Lower batch_size, or pass drop_last=False.")
+            if not len(self._dataset):
+                raise DataError("An epoch has no batches: the dataset is empty.", "Check its filters and its slice.")
             yield from self._batches(is_stream=True)
 
     def set_epoch(self, epoch: int) -> None:
@@ -242,7 +243,7 @@ class Loader:
 
         Raises `ValueError` for a step outside the epoch.
         """
-        schedule, step_in_schedule = self._find_step(step, epoch, last=len(self))
+        schedule, step_in_schedule = self._find_step(step, epoch, last=self._length())
         self._cursor.seek(schedule.point_before(step_in_schedule))
 
     def batch_at(self, step: int, epoch: int | None = None) -> Any:
@@ -253,7 +254,8 @@ class Loader:
 
         Raises `ValueError` for a step outside the epoch.
         """
-        schedule, step_in_schedule = self._find_step(step, epoch, last=len(self) - 1)
+        schedule, step_in_schedule = self._find_step(step, epoch, last=self._length() - 1)
+        self._check_data()
         schedule.by_range = True  # One batch is not worth the download of whole shards.
         return self._recipe.arrange(self._prefetcher.make_one(schedule, step_in_schedule))
 
@@ -322,16 +324,7 @@ class Loader:
 
     def verify_ranks(self, group: Any = None) -> None:
         """Raises `DataError` on every rank unless all see the same data with the same settings. All call it."""
-        steps = self._steps(start=0)
-        settings = {
-            "data": self._identify(),
-            "skip_shards": [shard.file.name for shard in blend_of(self._dataset).shards if shard.is_skipped],
-            **asdict(steps),
-            **asdict(self._shuffle),
-            "batching": repr(self._rule),
-            **self._cursor.next_start._asdict(),
-        }
-        verify(settings, self._rank, self._world_size, group)
+        verify(self._settings(), self._rank, self._world_size, group)
 
     def __repr__(self) -> str:
         steps = self._steps(start=0)
@@ -350,7 +343,13 @@ class Loader:
         """Yields batches until the epoch ends; or for a stream, until the user moves the cursor."""
         asked_at = time.perf_counter()
         prefetcher = self._prefetcher
-        with self._cursor.new_pass(is_stream=is_stream) as this_pass, ExitStack() as if_left_early:
+        self._check_data()
+        self._refuse_epoch_without_batches()
+        with (
+            self._cursor.new_pass(is_stream=is_stream) as this_pass,
+            self._beside_other_ranks(this_pass.start) as shared,
+            ExitStack() as if_left_early,
+        ):
             schedule = self._schedule_from(this_pass.start)
             delivery = Delivery(schedule)
             if not len(schedule):
@@ -364,7 +363,13 @@ class Loader:
                 schedule, step, batch = queue.next_batch()
                 if step == 0:
                     delivery = Delivery(schedule)
+                    bad_keys: set[str] = set()
                 is_last = step + 1 == len(schedule)
+                if shared:
+                    shared.compare(this_pass.batches + 1, is_last=is_last)
+                bad_keys.update(self._bad_samples.record(len(batch.spec), batch.failures, self._world_size))
+                if is_last:
+                    self._judge_bad_samples(len(bad_keys), batch.spec.epoch, shared)
                 self._record(batch, this_pass, delivery, is_last=is_last)
                 if is_last and not is_stream:  # Now, since a trainer may stop at `len()` and never ask again.
                     if_left_early.pop_all()
@@ -378,9 +383,49 @@ class Loader:
                 del batch  # Or its memory could not be used again for the next.
                 asked_at = time.perf_counter()
 
+    @contextmanager
+    def _beside_other_ranks(self, start: Point) -> Iterator[SharedPass | None]:
+        """Surrounds a pass with what it needs if it has several ranks. It yields None without a process group."""
+        if self._world_size == 1 or not host.has_process_group():
+            yield None
+            return
+        is_for_training = self._order is not None or self._drop_last
+        if is_for_training and self._length_given is not None and not self._has_checked_scheduler:
+            accelerate.refuse_scheduler_that_steps_for_each_rank()
+            self._has_checked_scheduler = True
+        fields = [output.name for output in self._recipe.outputs]
+        with ExitStack() as stack:
+            if not self._drop_last:
+                stack.enter_context(accelerate.gathering_uneven_batches())
+            yield stack.enter_context(shared_pass(self, self._settings(start), fields, self._rank))
+
+    def _refuse_epoch_without_batches(self) -> None:
+        steps = self._steps(start=0)
+        if len(steps) or not self._drop_last:
+            return
+        remedy = "Lower batch_size, or pass drop_last=False." if steps.length else "Check its filters and its slice."
+        raise DataError(
+            f"An epoch has no batches: {steps.length:,} samples do not fill a global batch of {steps.global_batch:,}.",
+            remedy,
+        )
+
+    def _check_data(self) -> None:
+        """Refuses data that lacks what is asked of it. That may read samples, so it waits for the first batch."""
+        if self._has_checked_data:
+            return
+        blend = blend_of(self._dataset)
+        blend.refuse_lost_samples(self._bad_samples.limit)
+        if len(blend):
+            require_each(self._recipe.outputs.drawn_sources, blend)
+        self._has_checked_data = True
+
+    def _judge_bad_samples(self, count: int, epoch: int, shared: SharedPass | None) -> None:
+        """Raises at the end of an epoch in which this rank has met `count` bad samples, if all ranks' are too many."""
+        if shared:
+            count = shared.bad_on_all_ranks(epoch, count)
+        self._bad_samples.judge_epoch(count, len(self._dataset))
+
     def _record(self, batch: Batch, this_pass: Pass, delivery: Delivery, *, is_last: bool) -> None:
-        self._bad_samples.record(len(batch.spec), batch.failures, self._world_size)
-        self._warn_of_unseen_sources(batch.sources_seen, is_after_full_pass=is_last and delivery.is_whole_epoch)
         delivery.bad_positions += batch.bad_positions
         if is_last:
             self._delivery = delivery
@@ -400,25 +445,14 @@ class Loader:
         step = whole_number("step", step)
         epoch = self.epoch if epoch is None else whole_number("epoch", epoch)
         if step > last:
-            problem = f"There is no step {step:,}: an epoch has {len(self):,} steps, which count from 0."
+            problem = f"There is no step {step:,}: an epoch has {self._length():,} steps, which count from 0."
             raise ValueError(f"{problem}\nFor a step of the whole run, use epoch, step = divmod(step, len(loader)).")
         restored = self._cursor.restored
         if restored is not None and restored.epoch == epoch:
-            first_step = len(self) - len(self._steps(restored.samples_delivered))
+            first_step = self._length() - len(self._steps(restored.samples_delivered))
             if step >= first_step:
                 return self._schedule_from(restored), step - first_step
         return self._schedule_from(Point(epoch, 0)), step
-
-    def _warn_of_unseen_sources(self, seen: set[FieldSource], *, is_after_full_pass: bool) -> None:
-        """`OneOf` passes over what a sample lacks, so a mistyped source would go unnoticed."""
-        self._unseen_sources -= seen
-        if not self._unseen_sources:
-            return
-        has_seen_all = is_after_full_pass and self._world_size == 1
-        if has_seen_all or self.stats()["samples"] >= _SAMPLES_TO_MISS_A_SOURCE:
-            names = " or ".join(sorted(repr(name_of(source)) for source in self._unseen_sources))
-            self._unseen_sources = set()
-            warn(f"No sample so far has had {names}, so OneOf has never drawn that. Check the name.")
 
     def _warn_of_repeated_starts(self) -> None:
         is_repeating = self._cursor.repeated_starts >= _REPEATED_STARTS_TO_WARN_OF and self._order is not None
@@ -445,20 +479,32 @@ class Loader:
         """A loader that was built before `init_process_group` could only guess its rank."""
         if self._has_seen_group or not host.has_process_group():
             return
-        self._has_seen_group = True
         rank, world_size = host.rank_and_world(self._asked_rank, self._asked_world_size)
+        length = len(Steps(len(self._dataset), self._batch_size, world_size, self._drop_last))
+        if self._length_given not in (None, length):
+            raise StateError(
+                f"len(loader) was {self._length_given:,} before there was a process group, and is {length:,} on its "
+                f"{world_size} ranks. A schedule that was made from the first number is wrong.",
+                "Call init_process_group before len(loader), or pass rank= and world_size=.",
+            )
+        self._has_seen_group = True
         if (rank, world_size) == (self._rank, self._world_size):
             return
-        before = f"rank {self._rank} of {self._world_size}"
         self._rank = rank
         self._world_size = world_size
         if self._shuffle.kind == "partition":
             is_mid_epoch = self._cursor.next_start.samples_delivered > 0
             self._shuffle = resume_order(self._shuffle, self._order, world_size, is_mid_epoch=is_mid_epoch)
-        warn(
-            f"The loader was built before the process group, as {before}. It is now rank {rank} of {world_size}, "
-            "so a length that was taken from it earlier is wrong. Build it after init_process_group."
-        )
+
+    def _length(self) -> int:
+        """Returns what `len` does, without taking it that a schedule has been made from the number."""
+        return len(self._steps(start=0))
+
+    def _settings(self, start: Point | None = None) -> Settings:
+        """Returns what all ranks must agree on, for a pass from `start`, which is by default where the next begins."""
+        steps = self._steps(start=0)
+        start = start or self._cursor.next_start
+        return settings_of(blend_of(self._dataset), self._identify(), steps, self._shuffle, self._rule, start)
 
     def _steps(self, start: int) -> Steps:
         self._follow_process_group()
@@ -469,16 +515,25 @@ class Loader:
             self._identity = identify(blend_of(self._dataset))
         return self._identity
 
-    def _no_batches(self) -> str:
-        steps = self._steps(start=0)
-        return (
-            f"An epoch has no batches: {steps.length:,} samples do not fill a global batch of {steps.global_batch:,}."
-        )
-
 
 def steps_of(loader: Loader) -> Steps:
     """Returns the steps of a full pass. This and the functions below are for recipes, and so are no methods."""
     return loader._steps(start=0)
+
+
+def is_for_evaluation(loader: Loader) -> bool:
+    """Tells whether a loader gives every sample once, in dataset order."""
+    return loader._order is None and not loader._drop_last
+
+
+def on_one_rank(loader: Loader) -> Loader:
+    """Returns a loader like one in dataset order, which gives this process all the samples."""
+    alone = copy.copy(loader)
+    alone._asked_rank = alone._rank = 0
+    alone._asked_world_size = alone._world_size = 1
+    alone._length_given = None
+    alone._cursor = Cursor(len(loader.dataset))
+    return alone
 
 
 def outputs_of(loader: Loader) -> Outputs:

@@ -120,6 +120,12 @@ class HfTrainer(Trainer):
         saved = _read_state(checkpoint)
         loader.load_state_dict(saved["loader"])
         per_update = self.get_total_train_batch_size(self.args)
+        if saved["samples_per_update"] < per_update and self.args.max_steps <= 0:
+            raise StateError(
+                f"An update took {saved['samples_per_update']:,} samples, and now takes {per_update:,}. Trainer counts "
+                "num_train_epochs in updates, so the run would end before its data does.",
+                "Keep batch size × ranks × gradient_accumulation_steps the same, or set max_steps.",
+            )
         if saved["samples_per_update"] != per_update:
             warn(
                 f"An update took {saved['samples_per_update']:,} samples, and now takes {per_update:,}. The data goes "

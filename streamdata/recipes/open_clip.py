@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from streamdata.loading.loader import Loader, outputs_of, steps_of
+from streamdata.loading.loader import Loader, is_for_evaluation, on_one_rank, outputs_of, steps_of
 
 
 class _OpenClipLoader:
@@ -43,6 +43,9 @@ def open_clip_data(loader: Loader) -> _OpenClipData:
     Give the loader the tokenizer as `text_transform`. Tuples become (images, tokens). Dicts, which
     the loop of open_clip 4 wants, pass through: use `fields={"image": "image", "text": "text"}`.
 
+    open_clip validates on rank 0 alone. So a loader with `shuffle=False` gives all its samples to whichever rank reads
+    it, unless it has `drop_last=True`.
+
     Example:
         >>> train = open_clip_data(Loader(open_dataset("cc3m", root="data"), 32, image_transform=ImageTransform()))
 
@@ -52,4 +55,6 @@ def open_clip_data(loader: Loader) -> _OpenClipData:
     Raises:
         DataError: While iterating, as the loader does.
     """
+    if is_for_evaluation(loader):
+        loader = on_one_rank(loader)
     return _OpenClipData(loader)

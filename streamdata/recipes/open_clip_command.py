@@ -16,10 +16,11 @@ from typing import Any
 
 from PIL import Image
 
-from streamdata.datasets.dataset import Dataset, mix
+from streamdata.datasets.dataset import Dataset, blend_of, mix
 from streamdata.datasets.opening import open_dataset
 from streamdata.errors import ConfigError, DataError
 from streamdata.fields.field import Field, OneOf
+from streamdata.fields.presence import absent_sources
 from streamdata.imaging.transform import ImageTransform
 from streamdata.loading.loader import Loader
 from streamdata.recipes.open_clip_naflex import Naflex, naflex_of, with_patches
@@ -125,7 +126,7 @@ def _loader(
         collate = with_patches(collate)
     fields = {
         "image": Field(_image_source(args), naflex.transform if naflex else _in_the_kernel(transform)),
-        "text": Field(_caption_source(args), partial(_tokenize, tokenizer, is_variable, has_mask)),
+        "text": Field(_caption_source(args, data), partial(_tokenize, tokenizer, is_variable, has_mask)),
     }
     return Loader(
         data,
@@ -166,7 +167,7 @@ def _image_source(args: Namespace) -> str:
     return "image"
 
 
-def _caption_source(args: Namespace) -> OneOf:
+def _caption_source(args: Namespace, data: Dataset) -> OneOf:
     """Of alternatives, the first that a sample has is taken, unless they are given probabilities."""
     weights = [1.0]
     if getattr(args, "json_text_key", None):
@@ -184,6 +185,11 @@ def _caption_source(args: Namespace) -> OneOf:
         if not weight:
             last_resort *= _NEGLIGIBLE
         chances.append(weight or last_resort)
+    if len(sources) > 1 and len(weights) == 1:  # One list of alternatives serves datasets that have only some of them.
+        absent = absent_sources(sources, blend_of(data))
+        present = [number for number, source in enumerate(sources) if source not in absent]
+        if present:
+            return OneOf(*(sources[number] for number in present), weights=[chances[number] for number in present])
     return OneOf(*sources, weights=chances)
 
 

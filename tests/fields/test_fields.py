@@ -14,7 +14,17 @@ import torch
 from PIL import Image
 from torchvision import transforms as T
 
-from streamdata import DataError, DataWarning, Field, ImageTransform, Loader, OneOf, RandomResizedCrop, open_dataset
+from streamdata import (
+    DataError,
+    DataWarning,
+    Field,
+    ImageTransform,
+    Loader,
+    OneOf,
+    RandomResizedCrop,
+    mix,
+    open_dataset,
+)
 from tests.support.ranks import global_batches, loaders
 from tests.support.shards import encode, jpeg, npy, picture, write, write_tar
 
@@ -180,11 +190,20 @@ def test_one_of_texts_draws_a_caption_alike_on_any_layout_and_the_tokenizer_gets
     assert global_batches(loaders(data, 4, 3, num_workers=1, **options)) == alone
 
 
-def test_a_source_of_one_of_that_no_sample_has_is_pointed_out(pairs):
-    with pytest.warns(DataWarning, match="No sample so far has had '.json:recaptoin'"):
+def test_a_source_of_one_of_that_no_sample_has_is_refused(pairs):
+    with pytest.raises(DataError, match=r"has the field '\.json:recaptoin'"):
         only_batch(pairs, OneOf("text", ".json:recaptoin"))
     with pytest.raises(DataError, match=r"has the field '\.a' or '\.b'"):
         only_batch(pairs, OneOf(".a", ".b"))
+
+
+def test_a_source_of_one_of_that_one_sample_of_a_mix_has_is_not_refused(pairs, tmp_path):
+    members = [(f"{number}.txt", "usual") for number in range(700)]
+    members.insert(502, ("501.alt", "rare"))
+    rare = open_dataset(write_tar(tmp_path / "rare/0.tar", members), image=False)
+    source = OneOf("text", ".alt", weights=[0, 1])
+    loader = Loader(mix([pairs, rare]), 100, fields=source, shuffle=False, num_workers=0)
+    assert [value for batch in loader for value in batch].count(b"rare") == 1
 
 
 @pytest.mark.parametrize(

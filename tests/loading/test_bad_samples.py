@@ -73,8 +73,31 @@ def test_without_drop_last_it_is_left_out_counted_and_logged(spoiled, caplog):
     assert all(key in caplog.text and cause in caplog.text for key, cause in loader.bad_samples)
 
 
-def test_too_many_stop_the_run_once_a_thousand_samples_were_seen(spoiled):
+@pytest.mark.parametrize("drop_last", [True, False])
+def test_a_short_pass_with_many_bad_samples_stops_at_its_end(tmp_path, drop_last):
+    data = open_dataset(write_shards(tmp_path, [40], bad=range(30)))
+    [loader] = loaders(data, 8, 1, drop_last=drop_last, **OPTIONS)
+    with pytest.raises(DataError, match="30 of the epoch's 40 samples were bad"):
+        list(loader)
+
+
+@pytest.mark.filterwarnings("ignore::streamdata.DataWarning")
+def test_a_shard_that_is_half_in_an_unread_format_is_refused(tmp_path, read):
+    unread = [(f"phone{number}.{extension}", "x") for number in range(20) for extension in ("heic", "txt")]
+    write_tar(tmp_path / "0.tar", samples(range(20)) + unread)
+    with pytest.raises(DataError, match="20 of 40 samples have no image"):
+        list(read(tmp_path))
+    assert len(list(Loader(open_dataset(tmp_path), 10, max_bad_fraction=0.6))) == 2
+
+
+def test_fewer_than_twenty_never_stop_a_run_however_often_they_come(spoiled):
     [loader] = loaders(mix([spoiled], repeats=[30]), 50, 1, **OPTIONS)
+    assert len(list(loader)) == 36
+
+
+def test_too_many_stop_the_run_once_a_thousand_samples_were_seen(tmp_path):
+    data = open_dataset(write_shards(tmp_path, [100], bad=range(20)))
+    [loader] = loaders(mix([data], repeats=[30]), 50, 1, **OPTIONS)
     batches = []
     with pytest.raises(DataError, match=r"of this rank's 1,000 samples were bad, more than max_bad_fraction=0\.05"):
         batches.extend(loader)
@@ -169,7 +192,7 @@ def stops_after(is_bad, world_size=1):
     log = BadSampleLog(0.05)
     for step, bad in enumerate(is_bad.reshape(-1, 50).sum(axis=1), 1):
         try:
-            log.record(50, [("key", SampleError("junk"))] * bad, world_size)
+            log.record(50, [(f"{step}/{row}", SampleError("junk")) for row in range(bad)], world_size)
         except DataError:
             return 50 * step
     return None

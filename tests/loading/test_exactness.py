@@ -6,16 +6,15 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from streamdata import DataWarning, ImageTransform, Loader, Order, RandAugment, mix, open_dataset
+from streamdata import DataError, ImageTransform, Loader, Order, RandAugment, mix, open_dataset
 from tests.support.ranks import AUGMENT, global_batches, labels, loaders
 from tests.support.shards import write_shards
 
 shard_counts = st.lists(st.integers(0, 15), min_size=1, max_size=6).filter(any)
 orders = st.sampled_from([True, Order("quasi_random"), Order("quasi_random", lanes=3, window=4)])
-pytestmark = pytest.mark.filterwarnings("ignore:An epoch has no batches")
 
 
 @st.composite
@@ -37,6 +36,7 @@ def datasets(draw, folders):
 def test_each_sample_comes_once_in_len_steps(tmp_path_factory, draw, batch_size, world, workers, shuffle, drop_last):
     data, expected = draw.draw(datasets(tmp_path_factory))
     ranks = loaders(data, batch_size, world, shuffle=shuffle, drop_last=drop_last, num_workers=workers)
+    assume(len(ranks[0]))
     passes = [[batch.tolist() for (batch,) in loader] for loader in ranks]
     assert {len(batches) for batches in passes} == {len(loader) for loader in ranks} == {len(ranks[0])}
     batches = [batch for one in passes for batch in one]
@@ -56,6 +56,7 @@ def test_global_batches_and_their_pixels_do_not_depend_on_the_layout(
 ):
     data, _ = draw.draw(datasets(tmp_path_factory))
     options = {"fields": ("label", "image"), "image_transform": AUGMENT, "shuffle": shuffle, "drop_last": drop_last}
+    assume(len(data) >= 12 or not drop_last)
     alone = global_batches(loaders(data, 12, 1, **options))
     spread = global_batches(loaders(data, 12 // world, world, num_workers=workers, **options))
     settled = len(alone) if drop_last else max(0, len(alone) - 2)
@@ -124,6 +125,9 @@ def test_in_partition_order_a_rank_keeps_its_part_and_reshuffles_it(shards, drop
     assert all(own[0] != own[1] and len(set(own[0])) >= 12 for own in epochs)
 
 
-def test_training_on_less_than_one_global_batch_is_pointed_out(shards):
-    with pytest.warns(DataWarning, match="62 samples do not fill a global batch of 64"):
-        assert list(Loader(open_dataset(shards), 32, rank=0, world_size=2)) == []
+def test_training_on_less_than_one_global_batch_is_refused(shards):
+    with pytest.raises(DataError, match="62 samples do not fill a global batch of 64"):
+        list(Loader(open_dataset(shards), 32, rank=0, world_size=2))
+    with pytest.raises(DataError, match="0 samples do not fill"):
+        list(Loader(open_dataset(shards)[:0], 32))
+    assert list(Loader(open_dataset(shards)[:0], 32, shuffle=False)) == []

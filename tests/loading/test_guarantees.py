@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
@@ -20,7 +20,6 @@ from tests.support.resources import in_use
 from tests.support.shards import encode, npy, picture, sample, write_tar
 
 GLOBAL_BATCH = 6
-pytestmark = pytest.mark.filterwarnings("ignore:An epoch has no batches")
 
 
 def noisy(value):
@@ -104,6 +103,8 @@ def test_the_guarantees_hold_together(tmp_path_factory, draw):
         "drop_last": pick(st.booleans(), "drop_last"),
         "max_bad_fraction": 1,
     }
+
+    assume(len(data) >= GLOBAL_BATCH or not options["drop_last"])
 
     def ranks(layout, **other):
         world, own = layout

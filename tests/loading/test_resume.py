@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from streamdata import DataError, ImageTransform, Loader, Order, ResolutionRamp, mix, open_dataset
@@ -16,7 +16,6 @@ from tests.loading.test_exactness import datasets, orders
 from tests.support.ranks import AUGMENT, global_batches, labels, loaders
 from tests.support.shards import write_shards
 
-pytestmark = pytest.mark.filterwarnings("ignore:An epoch has no batches")
 worlds = st.sampled_from([1, 2, 3, 6])
 
 
@@ -45,6 +44,7 @@ def epoch_of(folder, epoch):
 @given(st.data(), worlds, worlds, orders, st.integers(0, 8))
 def test_a_resumed_run_gives_the_same_batches_on_any_world_size(tmp_path_factory, draw, before, after, shuffle, cut):
     data, _ = draw.draw(datasets(tmp_path_factory))
+    assume(len(data) >= 6)
     options = {"fields": ("label", "image"), "image_transform": AUGMENT, "shuffle": shuffle, "seed": 3}
     whole = loaders(data, 6, 1, **options)
     expected = global_batches(whole) + global_batches(whole)
@@ -59,6 +59,7 @@ def test_a_resumed_run_gives_the_same_batches_on_any_world_size(tmp_path_factory
 @given(st.data(), st.integers(1, 5), st.integers(1, 4), orders, st.booleans())
 def test_with_another_global_batch_the_rest_comes_once(tmp_path_factory, draw, batch_size, world, shuffle, drop_last):
     data, expected = draw.draw(datasets(tmp_path_factory))
+    assume(len(data) >= batch_size * world or not drop_last)
     first = loaders(data, 2, 2, shuffle=shuffle, drop_last=False)
     done = labels(first, max(0, len(first[0]) - 1) // 2)
     second = restored(loaders(data, batch_size, world, shuffle=shuffle, drop_last=drop_last), saved(first))

@@ -1,6 +1,7 @@
 """`stream()`, `epoch`, `stats()`, and the habits of training loops."""
 
 import time
+import warnings
 from collections import Counter
 from itertools import islice
 
@@ -110,12 +111,17 @@ def test_a_caller_that_keeps_waiting_is_told_once_which_stage_is_slowest(caplog,
 
 def test_a_loader_built_before_the_process_group_follows_it(shards, monkeypatch):
     early, alone = single(shards), Loader(open_dataset(shards), 10, fields=("label",), num_workers=0)
+    measured = Loader(open_dataset(shards), 10)
+    assert len(measured) == len(early) == 6
     expected = labels(loaders(open_dataset(shards), 10, 2)[1:])
     for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
         monkeypatch.setattr(dist, name, lambda *_, value=value: value)
-    with pytest.warns(DataWarning, match="It is now rank 1 of 2") as caught:
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         assert (labels([alone]), len(alone), len(early)) == (expected, 3, 6)
-    assert len(caught) == 1
+    for _ in range(2):
+        with pytest.raises(DataError, match="was 6 before there was a process group, and is 3"):
+            list(measured)
 
 
 @pytest.fixture(scope="module")

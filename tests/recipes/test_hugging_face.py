@@ -97,6 +97,9 @@ def test_what_cannot_be_exact_is_said(shards, tmp_path):
     with pytest.warns(DataWarning, match="took 8 samples, and now takes 4"):
         smaller.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
     assert len({*np.ravel(trainer.model.seen), *np.ravel(smaller.model.seen)}) == 60
+    larger = trainer_for(shards, tmp_path / "larger", 12, num_train_epochs=1)
+    with pytest.raises(DataError, match="would end before its data does"):
+        larger.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
     (tmp_path / "checkpoint-3/streamdata_loader.json").unlink()
     with pytest.raises(DataError, match="ignore_data_skip"):
         trainer_for(shards, tmp_path, 8).train(resume_from_checkpoint=True)

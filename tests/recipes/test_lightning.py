@@ -177,6 +177,23 @@ def test_a_rest_that_fills_no_step_is_warned_of(shards, tmp_path):
     assert model.labels("train") == second
 
 
+@pytest.mark.parametrize("mode", ["min_size", "max_size_cycle"])
+def test_two_loaders_resume_within_an_epoch_only_at_the_same_global_batch(shards, tmp_path, mode):
+    def fit(batch_size, options, **resuming):
+        data = open_dataset(shards)
+        both = [Loader(part, batch_size, fields="label", num_workers=0) for part in (data[:24], data[:40])]
+        model = Recorder()
+        trainer(max_epochs=1, **options).fit(model, lightning.pytorch.utilities.CombinedLoader(both, mode), **resuming)
+        return model.labels("train")
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_top_k=-1)
+    whole = fit(2, {"enable_checkpointing": True, "callbacks": [saver]})
+    last = 10 if mode == "min_size" else 15
+    assert fit(2, {}, ckpt_path=tmp_path / f"step={last}.ckpt") == whole[2 * last :]
+    with pytest.raises(DataError, match="several training loaders"):
+        fit(4, {}, ckpt_path=tmp_path / "step=5.ckpt")
+
+
 class Forwarding:
     """A user's wrapper, which passes on all that Lightning asks of a loader."""
 

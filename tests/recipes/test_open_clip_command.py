@@ -110,7 +110,6 @@ def test_upsampling_factors_are_repeats_and_the_augmentation_runs_in_the_kernel(
         (["--json-text-key", "short;long", "--json-text-key-probs", 1, 1], {"short", "long"}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:No sample so far has had")
 def test_the_caption_flags_choose_the_caption(tmp_path, train, monkeypatch, flags, expected):
     members = []
     for number in range(16):

@@ -33,7 +33,7 @@ def test_open_clip_counts_batches_for_a_rank_and_samples_for_all(shards):
     assert (training.num_batches, training.num_samples, evaluation.num_batches, evaluation.num_samples) == (
         5,
         60,
-        6,
+        16,
         62,
     )
     images, lengths = next(iter(evaluation))
