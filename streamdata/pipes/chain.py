@@ -11,7 +11,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from torch import distributed as dist
 from torch.utils.data import DataChunk, IterDataPipe, get_worker_info
 from torch.utils.data.datapipes import iter as torch_pipes
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
@@ -19,12 +18,14 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from streamdata.cluster.host import rank_and_world
 from streamdata.datasets.blend import Blend
 from streamdata.discovery.catalog import PathLike
-from streamdata.errors import SampleError, StateError, warn, whole_number
+from streamdata.errors import SampleError, StateError, whole_number
 from streamdata.order.hashing import Ints, Purpose, hash_words
 from streamdata.order.permutation import permute
+from streamdata.pipes.epochs import Epochs
 from streamdata.pipes.paths import listed
 from streamdata.pipes.request import Cursor, Request, Shuffling
 from streamdata.pipes.samples import Item, OpenShards, SampleReader
+from streamdata.pipes.shared_numbers import can_start_workers
 from streamdata.storage.files import digest
 
 STATE_VERSION = 1
@@ -67,7 +68,7 @@ class Pipe(IterDataPipe[Any]):
         return WebDataset(self).shuffle().set_shuffle(False)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the shuffle, and with it which rank gets which sample. Call it on every rank."""
+        """Chooses the next pass's shuffle, on every rank alike. Without this, epochs follow one another."""
         if self.datapipe is not None:
             self.datapipe.set_epoch(epoch)
 
@@ -98,6 +99,8 @@ class Pipe(IterDataPipe[Any]):
     def __iter__(self) -> Iterator[Any]:
         loaded = self._loaded
         self._loaded = None
+        for shuffler in self.shufflers():
+            shuffler.begin_pass()
         with self._in_the_order_of(loaded):
             state = self._state_at_start()
             if loaded and loaded["layout"] != state["layout"]:
@@ -107,7 +110,11 @@ class Pipe(IterDataPipe[Any]):
                 )
             cursor = Cursor(loaded["done"] if loaded else 0)
             self._pass = state, cursor
-            return self.read(Request(self.positions(), cursor=cursor))
+            in_use = [(shuffler.epochs, shuffler.epoch) for shuffler in self.shufflers() if shuffler.is_on]
+            if loaded:
+                for epochs, epoch in in_use:
+                    epochs.resume(epoch)
+            return _using_up(in_use, self.read(Request(self.positions(), cursor=cursor)))
 
     def __len__(self) -> int:
         return len(self.datapipe)
@@ -130,6 +137,11 @@ class Pipe(IterDataPipe[Any]):
             raise error
         self.datapipe.report_bad(item, error)
 
+    def share_with_workers(self) -> None:
+        """Prepares for a pass of a `DataLoader`, in the process that starts its workers."""
+        if self.datapipe is not None:
+            self.datapipe.share_with_workers()
+
     def layout(self) -> list[str]:
         """What a state must have been saved with, in words."""
         return [] if self.datapipe is None else self.datapipe.layout()
@@ -146,7 +158,7 @@ class Pipe(IterDataPipe[Any]):
 
     @contextmanager
     def _in_the_order_of(self, state: Mapping[str, Any] | None) -> Iterator[None]:
-        """Only for the resumed pass. Later ones follow `set_epoch` and their `DataLoader` again."""
+        """Only for the resumed pass. Later ones have the chain's own seed, and that of their `DataLoader`."""
         shufflers = self.shufflers()
         own = [shuffler.order for shuffler in shufflers]
         saved = state["orders"] if state else own
@@ -165,36 +177,48 @@ class Shuffler(Pipe):
     def __init__(self, datapipe: Pipe, buffer_size: int, seed: int) -> None:
         self.datapipe = datapipe
         self._shuffling = Shuffling(whole_number("seed", seed, None), 0, whole_number("buffer_size", buffer_size, 1))
-        self._is_on = True
+        self.is_on = True
         self._rank_seed: int | None = None
+        self.epochs = Epochs()
 
     def set_shuffle(self, shuffle: bool = True) -> "Shuffler":
-        self._is_on = shuffle
+        self.is_on = shuffle
         return self
 
     def set_seed(self, seed: int) -> "Shuffler":
         """`DataLoader` calls this with a seed that may differ between ranks, so it only reorders a share."""
         self._rank_seed = seed
+        if can_start_workers():
+            self.epochs.share_with_workers()
+            self.share_with_workers()
         return self
 
     def set_epoch(self, epoch: int) -> None:
         self._shuffling = self._shuffling._replace(epoch=whole_number("epoch", epoch))
+        self.epochs.choose(self.epoch)
         super().set_epoch(epoch)
+
+    def begin_pass(self) -> None:
+        self._shuffling = self._shuffling._replace(epoch=self.epochs.begin_pass())
+
+    @property
+    def epoch(self) -> int:
+        return self._shuffling.epoch
 
     @property
     def order(self) -> list[Any]:
-        return [bool(self._is_on), self._rank_seed, *self._shuffling]
+        return [bool(self.is_on), self._rank_seed, *self._shuffling]
 
     @order.setter
     def order(self, order: list[Any]) -> None:
-        self._is_on, self._rank_seed, *shuffling = order
+        self.is_on, self._rank_seed, *shuffling = order
         self._shuffling = Shuffling(*shuffling)
 
     def shufflers(self) -> list["Shuffler"]:
         return [*super().shufflers(), self]
 
     def read(self, request: Request) -> Iterator[Any]:
-        if self._is_on:
+        if self.is_on:
             request = replace(request, shuffling=request.shuffling or self._shuffling)
             if self._rank_seed is not None and not request.is_fixed:
                 request = request.reordered(hash_words(Purpose.PIPE, self._rank_seed), self._shuffling.window)
@@ -253,7 +277,6 @@ class ShardingFilter(Pipe):
         return [*super().layout(), f"share {share.start} of {share.step}"]
 
     def read(self, request: Request) -> Iterator[Any]:
-        self._warn_if_the_job_is_ignored()
         share = self._share()
         later = request.shuffling
         if later:  # A shuffle further down the chain has only this share to work on.
@@ -276,12 +299,13 @@ class ShardingFilter(Pipe):
 
     def _ranks(self) -> tuple[int, int]:
         """How many there are, and which this is."""
-        known = self._given() or self._automatic
-        if known:
-            return known
-        if dist.is_available() and dist.is_initialized():
-            return dist.get_world_size(), dist.get_rank()
-        return 1, 0
+        given = self._given()
+        if given:
+            return given
+        if self._automatic and self._automatic[0] > 1:  # A `DataLoader` knows of ranks only from a process group.
+            return self._automatic
+        rank, world_size = rank_and_world(None, None)
+        return world_size, rank
 
     def _share(self) -> range:
         count = self.num_of_instances
@@ -293,15 +317,6 @@ class ShardingFilter(Pipe):
             return share
         workers, worker = _worker()
         return share[worker::workers]
-
-    def _warn_if_the_job_is_ignored(self) -> None:
-        is_alone = not self._given() and not self._set_in_worker and self.num_of_instances == 1
-        if is_alone and os.environ.get("WORLD_SIZE", "") not in ("", "1"):
-            warn(
-                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group, so sharding_filter() "
-                "gives every rank all the data. Call init_process_group first, or apply_sharding.",
-                once_for="sharding without a group",
-            )
 
 
 class Mapper(Pipe, torch_pipes.Mapper[Any]):
@@ -444,6 +459,9 @@ class Samples(Pipe):
     def report_bad(self, item: Any, error: SampleError) -> None:
         self._reader.report_bad(item, error)
 
+    def share_with_workers(self) -> None:
+        self._reader.share_with_workers()
+
 
 class WebDataset(Samples):
     """The samples of the tars that the chain has listed, whichever those are for this worker."""
@@ -484,6 +502,15 @@ class WebDataset(Samples):
             members = step.process(members)
         fields = {path.removeprefix(key): value for path, value in members}
         return Item(__key__=key, **fields) if fields else None
+
+
+def _using_up(in_use: list[tuple[Epochs, int]], items: Iterator[Any]) -> Iterator[Any]:
+    """Yields the items, and moves each shuffle on to its next epoch once the pass is more than a look at one."""
+    if get_worker_info() is None:  # How far a worker reads ahead is chance, so ranks would not agree on a look.
+        yield from islice(items, 1)
+    for epochs, epoch in in_use:
+        epochs.use_up(epoch)
+    yield from items
 
 
 def _worker() -> tuple[int, int]:

@@ -8,7 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
+from streamdata.account import USUAL_LIMIT
 from streamdata.batch.bad_samples import BadSampleLog
 from streamdata.datasets.blend import Blend
 from streamdata.datasets.reading import Record, read_records
@@ -20,6 +22,7 @@ from streamdata.order.hashing import Ints
 from streamdata.order.settings import Order
 from streamdata.pipes.paths import ListedPath
 from streamdata.pipes.request import Request
+from streamdata.pipes.shared_numbers import SharedNumbers
 from streamdata.schedule import ordering
 from streamdata.schedule.schedule import plan_epoch
 from streamdata.shards.bound import BoundShard
@@ -27,7 +30,7 @@ from streamdata.shards.counting import count_samples
 from streamdata.shards.table import SampleRule
 
 _READ_AT_ONCE = 32
-_MAX_BAD_FRACTION = 0.05
+_MOST_WORKERS = 512
 
 
 class Item(dict[str, Any]):
@@ -41,10 +44,14 @@ class SampleReader:
 
     def __init__(self, everything: Blend) -> None:
         self._everything = everything
-        self._bad_samples = BadSampleLog(_MAX_BAD_FRACTION)
+        self._bad_samples = BadSampleLog(USUAL_LIMIT)
+        self._bad_keys: set[str] = set()  # Of the latest pass.
+        self._bad_in_workers = SharedNumbers(_MOST_WORKERS)  # Each worker's count, once it has finished the pass.
         self._fields_found: set[tuple[str, ...]] = set()
 
     def read(self, blend: Blend, request: Request) -> Iterator[Item]:
+        self._everything.refuse_lost_samples(self._bad_samples.limit)
+        self._bad_keys = set()
         for samples in _samples_for(blend, request):
             for start in range(0, len(samples), _READ_AT_ONCE):
                 rows = blend.rows(samples[start : start + _READ_AT_ONCE])
@@ -52,20 +59,39 @@ class SampleReader:
                     if bound.shard.typed_members:  # An item holds files, and these are values.
                         raise DataError(f"{bound.shard.file.shown} is not a tar shard.", "Read it with Loader.")
                     request.cursor.done += 1
-                    self._bad_samples.record(1, [(record.key, record.error)] if record.error else [])
+                    failures = [(record.key, record.error)] if record.error else []
+                    self._bad_keys.update(self._bad_samples.record(1, failures, request.ranks))
                     if not record.error:
                         members = dict(zip(record.extensions, map(io.BytesIO, record.members)))
                         item = Item(__key__=record.key, **members)
                         item.places = bound.places
                         _add_caption_from_column(item, record)
                         yield item
+        if self._bad_keys:
+            self._bad_samples.judge_epoch(self._bad_in_pass(), len(self._everything))
+
+    def share_with_workers(self) -> None:
+        self._bad_in_workers.share()
+        self._bad_in_workers.values[:] = 0
+
+    def _bad_in_pass(self) -> int:
+        """Returns how many bad samples this worker has met, with those of the workers that finished before it."""
+        worker = get_worker_info()
+        if worker is None:
+            return len(self._bad_keys)
+        counts = self._bad_in_workers.values
+        counts[worker.id % _MOST_WORKERS] = len(self._bad_keys)
+        return int(counts.sum())
 
     def report_bad(self, item: Any, error: SampleError) -> None:
         if isinstance(error, MissingFieldError) and error.sources not in self._fields_found:
             for source in filter(len, self._everything.sources):
                 source.require(error.sources, source.rows(np.zeros(1, np.int64))[0][0])
             self._fields_found.add(error.sources)
-        self._bad_samples.record(0, [(item.get("__key__", "") if isinstance(item, dict) else "", error)])
+        key = f"item {self._bad_samples.count + 1} to fail"  # An earlier `map` may have dropped the key.
+        if isinstance(item, dict):
+            key = item.get("__key__", key)
+        self._bad_keys.update(self._bad_samples.record(0, [(key, error)]))
 
 
 class OpenShards:

@@ -113,11 +113,45 @@ def test_a_filter_before_the_shuffle_changes_none_of_that(shards):
 
 def test_the_dataloaders_seed_only_reorders_and_set_epoch_deals_anew(shards):
     pipe = share(chain(shards).shuffle(), 2, 0)
-    first, second = loaded(pipe, seed=1), loaded(pipe, seed=2)
+    first = loaded(pipe, seed=1)
+    pipe.set_epoch(0)
+    second = loaded(pipe, seed=2)
     assert first != second and set(first) == set(second)
     pipe.map(label_of).batch(2).set_epoch(1)
     assert set(loaded(pipe, seed=1)) != set(first)
     assert set(loaded(share(chain(shards).shuffle(seed=5), 2, 0))) != set(first)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [None, {}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "spawn"}],
+)
+def test_without_set_epoch_each_pass_is_the_next_epoch(shards, options):
+    def share_in(epoch):
+        fresh = share(chain(shards).shuffle(), 2, 0)
+        fresh.set_epoch(epoch)
+        return set(map(label_of, fresh))
+
+    pipe = share(chain(shards).shuffle(), 2, 0).map(label_of)
+    next(iter(pipe))  # A look moves nothing.
+    passes = pipe if options is None else DataLoader(pipe, None, **options)
+    assert [set(passes) for _ in range(3)] == [share_in(epoch) for epoch in range(3)]
+    pipe.set_epoch(7)
+    assert [set(passes) for _ in range(2)] == [share_in(7), share_in(8)]
+    assert share_in(0) != share_in(1)
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+def test_a_short_pass_with_many_bad_samples_stops_at_its_end(tmp_path, options):
+    def loader(bad):
+        pipe = chain(write_shards(tmp_path / str(bad), [40], bad=range(bad))).shuffle().sharding_filter()
+        return DataLoader(pipe.map(apply_transform).map(len), None, **options)
+
+    with pytest.raises(DataError, match="of the epoch's 40 samples were bad"):
+        list(loader(30))
+    few = loader(19)
+    assert [len(list(few)) for _ in range(3)] == [21] * 3
 
 
 def test_dataloaders_shuffle_switches_it_on_and_off(shards):

@@ -5,7 +5,6 @@ from types import MethodType, SimpleNamespace
 import pytest
 from torch.utils.data import DataLoader, get_worker_info
 
-from streamdata import DataWarning
 from streamdata.pipes import SHARDING_PRIORITIES, FileLister
 from tests.pipes.test_chain import is_even, label_of, share
 from tests.support.readers import chain
@@ -61,10 +60,13 @@ def test_each_sample_comes_once_however_the_filter_is_set(shards, workers, patch
     assert sorted(labels_of(0) + labels_of(1)) == list(range(62))
 
 
-def test_a_job_without_a_group_is_told_that_nothing_is_sharded(shards, monkeypatch):
+@pytest.mark.fork
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_job_without_a_group_is_sharded_as_its_launcher_says(shards, monkeypatch, workers):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(DataWarning, match="every rank all the data"):
-        assert len(list(chain(shards).sharding_filter())) == 62
+    monkeypatch.setenv("RANK", "1")
+    pipe = chain(shards).sharding_filter().map(label_of)
+    assert sorted(DataLoader(pipe, None, num_workers=workers)) == list(range(1, 62, 2))
 
 
 @pytest.mark.fork
