@@ -56,13 +56,8 @@ def test_a_sample_transform_sees_transformed_fields_and_may_reshape_the_sample(s
 @pytest.mark.parametrize("collate_fn", [None, default_collate])
 def test_a_rejected_sample_is_replaced_or_left_out_like_any_bad_one(shards, workers, collate_fn):
     data = open_dataset(shards)
-    options = {
-        "max_bad_fraction": 0.5,
-        "sample_transform": without_thirds,
-        "collate_fn": collate_fn,
-        "max_bad_fraction": 1,
-    }
-    alone = labels(loaders(data, 12, 1, sample_transform=without_thirds))
+    options = {"sample_transform": without_thirds, "collate_fn": collate_fn, "max_bad_fraction": 1}
+    alone = labels(loaders(data, 12, 1, sample_transform=without_thirds, max_bad_fraction=1))
     assert len(alone) == 60 and all(label % 3 for label in alone)
     assert labels(loaders(data, 6, 2, **options, **workers)) == alone
     [loader] = loaders(data, 1, 1, shuffle=False, **options, **workers)
