@@ -17,6 +17,9 @@ StoredImage = bytes | memoryview | Pixels
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_NOTES = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")  # A colour profile and text. No pixel depends on them.
+_BITS_PER_SAMPLE = 258  # The numbers of two TIFF tags.
+_MAX_SAMPLE_VALUE = 281
+_WHITES = [2**bits - 1 for bits in range(9, 16)]
 _DIMMEST_FLOAT_LEVELS = 16  # Fractions that all lie below this are some other quantity, such as metres.
 
 
@@ -104,9 +107,18 @@ def _to_8_bits(image: Image.Image) -> NDArray[np.uint8]:
     elif least >= 0 and most <= 65535:
         has_16_bits = image.mode != "I" or image.format in ("PNG", "PPM") or most > 255
         if has_16_bits:
-            values = (values.astype(np.uint32) + 128) // 257
+            white = _white_of(image, int(most))
+            values = (values.astype(np.uint32) * 255 + white // 2) // white
         return values.astype(np.uint8)
     raise SampleError(f"its image has values from {least:g} to {most:g}, which are on no known scale of brightness")
+
+
+def _white_of(image: Image.Image, brightest: int) -> int:
+    """Returns the value of white in a deep image: that of 16 bits, unless a TIFF declares fewer."""
+    tags = getattr(image, "tag_v2", {})
+    declared = [2**bits - 1 for bits in tags.get(_BITS_PER_SAMPLE, ())]
+    declared += tags.get(_MAX_SAMPLE_VALUE, ())  # Cameras that store 10 to 14 bits in 16 say so here.
+    return min([65535, *(white for white in declared if white in _WHITES and white >= brightest)])
 
 
 def _what_it_is(start: bytes) -> str:

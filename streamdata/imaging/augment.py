@@ -176,6 +176,11 @@ class Solarize(Augmentation):
     def __post_init__(self) -> None:
         if not 0 <= self.threshold <= 256:
             raise ValueError(f"threshold is a level from 0 to 256, not {self.threshold}.")
+        if 0 < self.threshold < 1:
+            raise ValueError(
+                f"threshold is a level from 0 to 256, so {self.threshold} would invert all but black.\n"
+                f"For that share of white, pass {round(self.threshold * 256)}. A chance is passed as p=."
+            )
         settings.set_frozen(self, p=settings.chance("p", self.p))
 
     @property

@@ -3,6 +3,7 @@
 An *aspect* here is the logarithm of width over height, so that wide and tall shapes lie alike round 0.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -31,6 +32,7 @@ class AspectBuckets:
     height within `area`, and the transpose of that shape. `shapes` lists them.
 
     Args:
+        min_side, max_side: By default half and twice the side of a square of `area`.
         sizes: Your own list of (height, width), in place of that rule.
 
     Raises:
@@ -39,14 +41,15 @@ class AspectBuckets:
 
     area: int = 512 * 512
     step: int = 64
-    min_side: int = 256
-    max_side: int = 1024
+    min_side: int | None = None
+    max_side: int | None = None
     _: KW_ONLY
     sizes: Sequence[Shape] | None = None
 
     def __post_init__(self) -> None:
         for name in ("area", "step", "min_side", "max_side"):
-            settings.set_frozen(self, **{name: whole_number(name, getattr(self, name), 1)})
+            if name in ("area", "step") or getattr(self, name) is not None:
+                settings.set_frozen(self, **{name: whole_number(name, getattr(self, name), 1)})
         if self.sizes is not None:
             settings.set_frozen(self, sizes=tuple(_checked_shape(size) for size in self.sizes))
             if not self.sizes:
@@ -58,8 +61,9 @@ class AspectBuckets:
             )
         if not self.shapes:
             raise ValueError(
-                f"There is no bucket: no two multiples of step={self.step} from min_side={self.min_side} to "
-                f"max_side={self.max_side} make an area of at most {self.area:,}. Lower min_side, or raise area."
+                f"There is no bucket: no two multiples of step={self.step} from min_side={self._shortest} to "
+                f"max_side={self._longest} make an area of at most {self.area:,}. Lower min_side, or raise area, "
+                "which is a number of pixels such as 512 * 512."
             )
 
     @cached_property
@@ -75,14 +79,22 @@ class AspectBuckets:
         # Rounded, so that the last bit of a processor's `exp` cannot make two ranks differ over a tie.
         return shapes[np.argmax(kept.mean(axis=0).round(9))]
 
+    @property
+    def _shortest(self) -> int:
+        return self.min_side or max(1, min(math.isqrt(self.area) // 2, self._longest // 2))
+
+    @property
+    def _longest(self) -> int:
+        return self.max_side or 2 * math.isqrt(self.area)
+
     def _widths(self) -> range:
-        first = -(-self.min_side // self.step) * self.step
-        return range(first, min(self.max_side, self.area // first) + 1, self.step)
+        first = -(-self._shortest // self.step) * self.step
+        return range(first, min(self._longest, self.area // first) + 1, self.step)
 
     def _by_rule(self) -> set[Shape]:
         shapes = set()
         for width in self._widths():
-            height = min(self.area // width, self.max_side) // self.step * self.step
+            height = min(self.area // width, self._longest) // self.step * self.step
             shapes.add((height, width))
             shapes.add((width, height))
         return shapes

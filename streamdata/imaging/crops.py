@@ -16,6 +16,7 @@ from streamdata.order.hashing import Words, uniform
 Ratio = float | tuple[float, float]  # Of the output to the resized image: one number, or (height, width).
 
 _TRIES = 10
+_LARGEST_SCALE = 4  # Recipes go a little past 1, to take the whole image more often.
 _LONGEST = 2**31 - 1
 
 
@@ -120,7 +121,7 @@ class RandomResizedCrop:
         >>> transform = ImageTransform(224, crop=RandomResizedCrop(scale=(0.9, 1)))  # open_clip's.
 
     Raises:
-        ValueError: If `scale` or `ratio` is not (least, most), both above 0.
+        ValueError: If `scale` or `ratio` is not (least, most), both above 0, or `scale` is no share of the area.
     """
 
     scale: tuple[float, float] = (0.08, 1.0)
@@ -128,6 +129,11 @@ class RandomResizedCrop:
 
     def __post_init__(self) -> None:
         scale = settings.positive_interval("scale", self.scale)
+        if scale[0] > 1 or scale[1] > _LARGEST_SCALE:
+            raise ValueError(
+                f"RandomResizedCrop's first argument is scale, a share of the area such as (0.08, 1), not {self.scale}."
+                "\nThe size goes to the transform: ImageTransform(224, crop=RandomResizedCrop())."
+            )
         ratio = settings.positive_interval("ratio", self.ratio)
         settings.set_frozen(self, scale=scale, ratio=ratio)
 
@@ -164,7 +170,10 @@ Crop = CenterCrop | RandomCrop | Squash | Pad | RandomResizedCrop
 def _checked(ratio: Ratio) -> Ratio:
     for_height, for_width = settings.several_numbers("ratio", ratio, 2)
     if not (0 < for_height <= 1 and 0 < for_width <= 1):
-        raise ValueError(f"A crop's ratio is above 0 and at most 1, such as 224 / 256, not {ratio}.")
+        raise ValueError(
+            f"A crop's ratio is above 0 and at most 1, such as 224 / 256, not {ratio}.\n"
+            "The size goes to the transform: ImageTransform(224, crop=...)."
+        )
     if for_height == for_width:
         return for_height
     return for_height, for_width

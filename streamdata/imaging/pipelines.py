@@ -15,7 +15,8 @@ _CLAMPING = (
     *("ColorJitter", "color_jitter", "RandomPhotometricDistort", "RandomSolarize", "RandomPosterize"),
     *("RandomInvert", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize", "RandAugment"),
     *("AutoAugment", "TrivialAugmentWide", "AugMix", "adjust_brightness", "adjust_contrast", "adjust_saturation"),
-    *("adjust_hue", "adjust_gamma", "adjust_sharpness", "solarize", "autocontrast"),
+    *("adjust_hue", "adjust_gamma", "adjust_sharpness", "solarize", "autocontrast", "posterize", "invert"),
+    *("equalize", "ToPILImage", "to_pil_image"),
 )
 
 
@@ -44,10 +45,15 @@ def makes_a_tensor(transform: Any) -> bool:
     return any(kind_of(step) in TO_FLOAT_TENSOR + TO_BYTE_TENSOR for step in _all_steps(transform))
 
 
-def first_clamping_step(transform: Any) -> str | None:
+def first_step_for_plain_pixels(transform: Any) -> str | None:
+    """Returns the name of the first step that needs pixels from 0 to 1, unless an earlier step undoes normalising."""
     for step in _all_steps(transform):
-        if kind_of(step) in _CLAMPING:
-            return kind_of(step)
+        kind = kind_of(step)
+        if kind in _CLAMPING:
+            return kind
+        if kind == "Normalize":
+            # Undoing takes a negative mean, or a mean of 0 in the first of two steps.
+            return kind if min(step.mean) > 0 else None
     return None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from streamdata.errors import warn, whole_number
+from streamdata.errors import whole_number
 from streamdata.formats.images import to_rgb
 from streamdata.imaging import kernel, pipelines, settings
 from streamdata.imaging.augment import Augmentation, RandomErasing
@@ -25,6 +25,8 @@ from streamdata.imaging.views import View, ViewJob, render_views
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 INTERPOLATIONS = ("bicubic", "bilinear", "lanczos", "random")
+
+_LARGEST_STD = 2  # Pixels from 0 to 1 have at most 0.5. A std of 2 maps them to half of that range.
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class ImageTransform:
 
     Raises:
         TypeError: If `crop` or `augment` is not of streamdata's own classes.
-        ValueError: If a setting is out of its range.
+        ValueError: If a setting is out of its range, or `then` would spoil normalised pixels.
     """
 
     size: int | tuple[int, int] | ResolutionRamp | Patches | AspectBuckets = 224
@@ -81,18 +83,19 @@ class ImageTransform:
         settings.set_frozen(self, mean=mean, std=std)
 
         _check_size(self)
+        _check_normalising(self)
         _check_steps(self)
+        if self.flip is True:
+            raise ValueError("flip is a chance, so True would flip every image.\nPass 0.5 for half of them, or 1.")
         if not 0 <= self.flip <= 1:
             raise ValueError(f"flip is a chance from 0 to 1, not {self.flip}.")
-        if not all(std):
-            raise ValueError(f"No std can be zero: {std}.")
         if self.dtype not in ELEMENTS:
             raise ValueError(f"dtype is one of {', '.join(map(str, ELEMENTS))}, not {self.dtype!r}.")
         if self.interpolation not in INTERPOLATIONS:
             raise ValueError(f"interpolation is one of {INTERPOLATIONS}, not {self.interpolation!r}.")
         if self.reducing_gap is not None and not 1 <= self.reducing_gap < math.inf:
             raise ValueError(f"reducing_gap is None or at least 1, not {self.reducing_gap}.")
-        _warn_if_then_clamps(self)
+        _check_then(self)
 
     @classmethod
     def from_torchvision(cls, transform: Any) -> "ImageTransform":
@@ -210,22 +213,41 @@ def _check_steps(transform: ImageTransform) -> None:
     for step in steps:
         if isinstance(step, RandomErasing):
             has_erased = True
-            if transform.dtype == torch.uint8 and not _are_levels(step.value):
-                raise ValueError(f"With dtype uint8, RandomErasing's value is a level from 0 to 255, not {step.value}.")
+            _check_erasing(transform, step.value)
         elif has_erased:
             name = type(step).__name__
             raise ValueError(f"RandomErasing works on the normalised image, so in augment it must come after {name}.")
 
 
-def _are_levels(value: Any) -> bool:
-    return value != "random" and all(0 <= level <= 255 for level in value)
+def _check_normalising(transform: ImageTransform) -> None:
+    if not all(transform.std):
+        raise ValueError(f"No std can be zero: {transform.std}.")
+    if max(map(abs, transform.mean)) > 1 or max(map(abs, transform.std)) > _LARGEST_STD:
+        raise ValueError(
+            f"mean and std are on the scale from 0 to 1, and these are {transform.mean} and {transform.std}.\n"
+            "Divide numbers that are on the scale from 0 to 255, as FFCV's are, by 255."
+        )
 
 
-def _warn_if_then_clamps(transform: ImageTransform) -> None:
+def _check_erasing(transform: ImageTransform, value: Any) -> None:
+    if transform.dtype == torch.uint8:
+        if value == "random" or not all(0 <= level <= 255 for level in value):
+            raise ValueError(f"With dtype uint8, RandomErasing's value is a level from 0 to 255, not {value}.")
+    elif value != "random":
+        largest_pixel = (1 + max(map(abs, transform.mean))) / min(map(abs, transform.std))
+        if max(map(abs, value)) > 10 * largest_pixel:
+            raise ValueError(
+                f"RandomErasing writes into the normalised image, and {value} lies far outside its range.\n"
+                "For a level from 0 to 255, pass (level / 255 - mean) / std."
+            )
+
+
+def _check_then(transform: ImageTransform) -> None:
     is_normalised = transform.dtype != torch.uint8 and (any(transform.mean) or set(transform.std) != {1})
-    name = pipelines.first_clamping_step(transform.then)
+    name = pipelines.first_step_for_plain_pixels(transform.then)
     if is_normalised and name:
-        warn(
-            f"then= is given normalised pixels, and {name} clamps them to the range from 0 to 1, which ruins the "
-            "image. Put colour changes in augment=, where they run before normalising, and much faster."
+        raise ValueError(
+            f"then= is given normalised pixels, and {name} needs them from 0 to 1, so it would ruin the image.\n"
+            "Put colour changes in augment=, which runs before normalising. Or pass mean=0, std=1, and normalise "
+            "at the end of then=."
         )

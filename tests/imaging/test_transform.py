@@ -9,7 +9,6 @@ from torchvision.transforms import v2
 from streamdata import (
     CenterCrop,
     ColorJitter,
-    DataWarning,
     GaussianBlur,
     Grayscale,
     ImageTransform,
@@ -163,8 +162,8 @@ def test_random_interpolation_is_bilinear_or_bicubic_by_a_coin():
 
 
 @pytest.mark.parametrize("then", [T.ColorJitter(0.4), v2.Compose([v2.RandomApply([v2.ColorJitter(0.4)])])])
-def test_a_colour_transform_on_normalised_pixels_is_warned_of(then):
-    with pytest.warns(DataWarning, match="ColorJitter clamps.*augment="):
+def test_a_colour_transform_on_normalised_pixels_is_refused(then):
+    with pytest.raises(ValueError, match=r"(?s)ColorJitter needs them from 0 to 1.*augment="):
         ImageTransform(then=then)
     ImageTransform(then=then, mean=0, std=1)
     ImageTransform(then=then, dtype=torch.uint8)
