@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from streamdata.redaction import redact, redact_error
+
 
 class DataError(Exception):
     """Something is wrong with the data, or with a file that describes it.
@@ -22,10 +24,11 @@ class DataError(Exception):
 
     def __init__(self, problem: object = "", remedy: str = "", *, command_remedy: str | None = None) -> None:
         """`command_remedy` takes the place of a remedy that names a Python argument, on the command line."""
-        super().__init__(problem)
-        self.problem = str(problem)
-        self.remedy = remedy
-        self.command_remedy = remedy if command_remedy is None else command_remedy
+        self.problem = redact(str(problem))
+        self.remedy = redact(remedy)
+        self.command_remedy = self.remedy if command_remedy is None else redact(command_remedy)
+        super().__init__(self.problem)
+        redact_error(sys.exc_info()[1])  # The error that is being handled becomes this one's context.
 
     def __str__(self) -> str:
         return printable_lines(f"{self.problem}\n{self.remedy}".rstrip("\n"))
@@ -102,7 +105,7 @@ _topics_warned_of: dict[str, DataWarning] = {}
 
 
 def warn(message: str, *, once_for: str | None = None) -> None:
-    warning = DataWarning(printable_lines(message))
+    warning = DataWarning(printable_lines(redact(message)))
     warning.topic = once_for
     # `setdefault` is atomic, so of several threads one warns.
     if once_for is None or _topics_warned_of.setdefault(once_for, warning) is warning:
@@ -136,6 +139,7 @@ class Note(Exception):
 
 
 def add_note(error: BaseException, note: str) -> None:
+    note = redact(note)
     if sys.version_info >= (3, 11):
         error.add_note(note)
     else:

@@ -17,6 +17,7 @@ import streamdata.order
 from tests.support.ranks import ROOT
 
 LAYERS = [
+    "redaction",
     "errors",
     "account",
     "order",

@@ -13,6 +13,7 @@ from importlib import import_module
 from streamdata.cli.arguments import make_parser
 from streamdata.cli.report import SILENT, Report
 from streamdata.errors import DataError, printable
+from streamdata.redaction import redact, redact_within, redacting_errors
 
 FAULTY_DATA, MISTAKE, INTERRUPTED = 1, 2, 130
 
@@ -22,14 +23,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     args = make_parser().parse_args(arguments)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redacting_errors():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             logging.basicConfig(format="streamdata: %(message)s")
             # Imported only now, so that `--help` and mistakes need not wait for torch.
             report: Report = import_module(f"streamdata.cli.{args.module}").run(args)
         if report is SILENT:
             return 0
-        print(json.dumps(report.facts, indent=2) if args.json else "\n".join(map(printable, report.lines)), flush=True)
+        if args.json:
+            print(json.dumps(redact_within(report.facts), indent=2), flush=True)
+        else:
+            print("\n".join(printable(redact(line)) for line in report.lines), flush=True)
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except DataError as error:
@@ -48,4 +52,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"streamdata: {kind}: {printable(str(message))}", file=sys.stderr)
+    print(f"streamdata: {kind}: {printable(redact(str(message)))}", file=sys.stderr)

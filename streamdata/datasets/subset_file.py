@@ -32,7 +32,7 @@ from streamdata.shards.recovery import with_saved_count
 from streamdata.shards.shard import Shard
 from streamdata.shards.table import PREFIX
 from streamdata.storage.derived import derive, derived_path
-from streamdata.storage.files import write_output
+from streamdata.storage.files import require_local_output, write_output
 from streamdata.storage.stored_file import StoredFile
 
 VERSION = 1
@@ -58,6 +58,7 @@ OpenRun = Callable[[Run], list[BoundShard]]
 
 
 def save_subset(path: Path, blend: Blend, classes: list[str] | None, templates: list[str] | None) -> None:
+    require_local_output(path)
     if path.suffix != SUFFIX:
         raise ValueError(f"A subset is known by its name, which must end in {SUFFIX}: {path.with_suffix(SUFFIX)}.")
     sections = _Sections()

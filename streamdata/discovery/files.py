@@ -11,7 +11,7 @@ from streamdata.storage.folder import Folder
 from streamdata.storage.patterns import has_braces, is_glob, matches, natural_key
 from streamdata.storage.retry import AccessDenied
 from streamdata.storage.stored_file import StoredFile
-from streamdata.storage.urls import is_url, redact
+from streamdata.storage.urls import is_url
 
 _TABLES = (".parquet", ".csv", ".tsv", ".jsonl", ".ndjson")
 _NAMES_TO_TRY = 3
@@ -45,7 +45,7 @@ def find_folder(
             folder = parse_location(text, storage_options).folder
             if any(_holds(folder, name) for name in names[:_NAMES_TO_TRY]):
                 return folder
-    nor_under_root = f", nor under {redact(root)}" if root else ""
+    nor_under_root = f", nor under {root}" if root else ""
     raise NotFoundError(
         f"The subset's shards, such as {names[0]}, are no longer in {saved}{nor_under_root}.",
         "Pass root= with the folder that has them now.",
@@ -85,6 +85,4 @@ def _holds(folder: Folder, name: str) -> bool:
 
 
 def _not_found(text: str) -> DataError:
-    return NotFoundError(
-        f"There is no file {redact(text)}.", "Check the path. A folder behind a URL ends with a slash."
-    )
+    return NotFoundError(f"There is no file {text}.", "Check the path. A folder behind a URL ends with a slash.")

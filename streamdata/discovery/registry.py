@@ -13,7 +13,6 @@ from streamdata.errors import ConfigError, NotFoundError, suggest
 from streamdata.formats.sources import Places
 from streamdata.formats.text import decode_text
 from streamdata.shards.table import SampleRule
-from streamdata.storage.urls import redact
 
 VERSION = 1
 LARGEST_FILE = 4 << 20
@@ -144,7 +143,7 @@ def _parse(text: str, shown: str) -> dict[Any, Any]:
         mark = getattr(error, "problem_mark", None)
         where = f"{shown}, line {mark.line + 1}" if mark else shown
         raise ConfigError(
-            f"{where} is not valid YAML: {redact(str(getattr(error, 'problem', None) or error))}.",
+            f"{where} is not valid YAML: {getattr(error, 'problem', None) or error}.",
             'A pattern that starts with { or * needs quotes: shards: "{0000..0099}.tar"',
         ) from None
     if not isinstance(document, dict | None):

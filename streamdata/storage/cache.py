@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from streamdata.errors import StorageError, warn
+from streamdata.redaction import redacting_errors
 from streamdata.storage import durability, eviction, partials
 from streamdata.storage.files import blaming_cache, cache_home, is_named, locked, make_cache_folder, take_lock
 from streamdata.storage.sizes import parse_size, show_size
+from streamdata.storage.urls import is_url_as_path
 from streamdata.threads import cancellation
 
 
@@ -29,10 +31,13 @@ class Cache:
         >>> cache = Cache("scratch", limit="200GB")
 
     Raises:
-        ValueError: If `limit` is no size.
+        ValueError: If `dir` is a URL, or `limit` is no size.
     """
 
+    @redacting_errors()
     def __init__(self, dir: str | os.PathLike[str] | None = None, limit: int | float | str = "50GB") -> None:
+        if dir is not None and is_url_as_path(str(Path(dir))):
+            raise ValueError(f"A cache is a local folder, and {dir} is a URL.\nName a folder on a local disk.")
         self.dir = (cache_home() / "shards" if dir is None else Path(dir).expanduser()).absolute()
         self.limit = parse_size(limit)
 
@@ -40,6 +45,7 @@ class Cache:
         return f"Cache(dir={str(self.dir)!r}, limit={self.limit})"
 
 
+@redacting_errors()
 def cache_or_default(cache: Cache | None) -> Cache:
     if not (cache is None or isinstance(cache, Cache)):
         raise TypeError(f"cache takes a Cache, such as Cache({str(cache)!r}), not a {type(cache).__name__}.")

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from streamdata.errors import StorageError
+from streamdata.redaction import redacting_errors
 from streamdata.storage import partials
-from streamdata.storage.urls import is_url_as_path, redact
+from streamdata.storage.urls import is_url_as_path
 from streamdata.threads import cancellation
 
 T = TypeVar("T")
@@ -114,11 +115,16 @@ def write_whole(path: Path, *, durable: bool = True, keeps: Callable[[], bool] |
             partial.unlink(missing_ok=True)
 
 
+@redacting_errors()
+def require_local_output(path: Path) -> None:
+    if is_url_as_path(str(path)):
+        raise ValueError(f"Cannot write to a URL, {path}.\nWrite to a local file, and upload that.")
+
+
 @contextmanager
 def write_output(path: Path) -> Iterator[BinaryIO]:
     """`write_whole` for a file that the user named, with errors to match."""
-    if is_url_as_path(str(path)):
-        raise ValueError(f"Cannot write to a URL, {redact(str(path))}.\nWrite to a local file, and upload that.")
+    require_local_output(path)
     if path.is_dir():
         raise StorageError(f"Cannot write {path}: it is a folder.", "Give the name of a file.")
     started = False

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from streamdata.errors import StorageError
+from streamdata.errors import NotFoundError, StorageError
 from streamdata.storage.folder import Listing, Stamp, is_hidden
 from streamdata.storage.transport import ObjectChanged, Retried, timeout, unlistable
-from streamdata.storage.urls import protocols_of, redact
+from streamdata.storage.urls import protocols_of
 
 _SMALLEST_BLOCK = 64 << 10
 _FIRST_BLOCK = 1 << 20
@@ -33,7 +33,7 @@ class FsspecTransport:
         else:
             listing = self._walk(url, "", depth, retried)
         if not listing:  # In an object store, that is all that a missing folder is.
-            raise FileNotFoundError(redact(url))
+            raise NotFoundError(f"{url} does not exist.", "Check the URL.")
         return listing
 
     def stamp(self, url: str) -> Stamp:
@@ -87,7 +87,7 @@ class FsspecTransport:
             entries = retried(within, partial(self._entries, url, within))
         except FileNotFoundError:
             if within:
-                raise unlistable(redact(url) + within) from None
+                raise unlistable(url + within) from None
             raise
         listing: Listing = {}
         for name, info in entries.items():
@@ -122,7 +122,7 @@ def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         for protocol in protocols_of(url):
             if protocol in _PACKAGES:
                 remedy = f"Install it: pip install {_PACKAGES[protocol]}"
-        raise StorageError(f"{redact(url)} needs an fsspec back end that is not installed.", remedy) from None
+        raise StorageError(f"{url} needs an fsspec back end that is not installed.", remedy) from None
 
 
 def call(system: Any, method: str, path: str, patience: int = 1, **options: Any) -> Any:

@@ -19,9 +19,10 @@ from urllib.parse import quote, unquote, urljoin
 import requests
 
 from streamdata.errors import suggest
+from streamdata.redaction import redact_request
 from streamdata.storage.folder import CHUNK, Listing, Stamp, is_hidden
 from streamdata.storage.transport import Retried, UnconfirmedEnd, check_unchanged, timeout, unlistable
-from streamdata.storage.urls import redact, split_tail
+from streamdata.storage.urls import split_tail
 
 _OPTIONS = ("auth", "cert", "cookies", "headers", "proxies", "verify")
 _LINK = re.compile(r"""href\s*=\s*["']([^"'?#]+)["']""", re.IGNORECASE)
@@ -31,13 +32,16 @@ _thread = threading.local()
 
 
 def _redact_our_requests(record: logging.LogRecord) -> bool:
-    """At DEBUG level, urllib3 logs each URL with its signature."""
+    """Cleans the URLs that urllib3 logs for our requests. Those of the program's own requests are left alone."""
     if getattr(_thread, "is_requesting", False):
-        record.msg, record.args = redact(record.getMessage()), ()
+        record.msg = redact_request(record.getMessage())
+        record.args = ()
     return True
 
 
-logging.getLogger("urllib3.connectionpool").addFilter(_redact_our_requests)
+# A logger's filter does not see the records of its children.
+for _module in ("connection", "connectionpool", "poolmanager", "response", "util.retry"):
+    logging.getLogger(f"urllib3.{_module}").addFilter(_redact_our_requests)
 
 
 def _etag_or_time(response: requests.Response) -> str:
@@ -66,7 +70,7 @@ class HttpTransport:
             within = folders.pop()
             links = retried(within, partial(self._links, top + quote(within), query))
             if links is None and within:
-                raise unlistable(redact(top + within))
+                raise unlistable(top + within)
             for name in links or ():
                 if not name.endswith("/"):
                     listing[within + name] = None
@@ -81,7 +85,8 @@ class HttpTransport:
                 return None
             page = response.text
             has_length = "Content-Length" in response.headers or response.raw.chunked
-        if not has_length and "<html" in page.lower() and "</html" not in page.lower():
+        is_unfinished = not page.strip() or ("<html" in page.lower() and "</html" not in page.lower())
+        if is_unfinished and not has_length:
             raise ConnectionError("the index page ended early")
         base = unquote(folder)
         names = set()
@@ -109,7 +114,7 @@ class HttpTransport:
                 return
             found = self._stamp_of(response)
             check_unchanged(expect, found)
-            granted = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+            granted = re.match(r"bytes (\d+)-(\d+)", response.headers.get("Content-Range", ""))
             at = int(granted[1]) if granted else 0  # A server may ignore Range.
             if at > start:
                 raise ConnectionError("the server sent another range than was asked for")
@@ -120,10 +125,20 @@ class HttpTransport:
                 at += len(chunk)
             if stop is not None and at >= stop:
                 return
-            if at < max(start, found.size or 0):
+            promised = int(granted[2]) + 1 if granted else 0
+            if at < max(start, promised, found.size or 0):
                 raise ConnectionError("the body ended early")
-            if found.size is None and not response.raw.chunked:
-                raise UnconfirmedEnd("the body ended early")
+            if found.size is not None or response.raw.chunked:
+                return
+        if at > 0:
+            raise UnconfirmedEnd("the body ended early")
+        if not self._is_empty(url):
+            raise ConnectionError("the body ended before its first byte")
+
+    def _is_empty(self, url: str) -> bool:
+        """Tells whether the server confirms that a file has no first byte."""
+        with self._request("GET", url, span="0-0", tolerate=(416,)) as response:
+            return response.status_code == 416 or self._stamp_of(response).size == 0
 
     @contextmanager
     def _request(

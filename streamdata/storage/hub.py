@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import requests
 
+from streamdata.errors import NotFoundError
 from streamdata.storage.folder import Listing, Stamp
 from streamdata.storage.fsspec_transport import connect, names_under
 from streamdata.storage.http import HttpTransport
@@ -29,7 +30,7 @@ class HubTransport:
     def list(self, url: str, depth: int | None, retried: Retried) -> Listing:
         listing = retried("", partial(self._find, url, depth))
         if not listing:
-            raise FileNotFoundError(url)
+            raise NotFoundError(f"{url} does not exist.", "Check the URL.")
         return listing
 
     def stamp(self, url: str) -> Stamp:

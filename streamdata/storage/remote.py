@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
+from streamdata.redaction import redact
 from streamdata.storage import delegate, traffic
 from streamdata.storage.folder import Listing, Stamp
 from streamdata.storage.fsspec_transport import FsspecTransport
@@ -14,11 +15,12 @@ from streamdata.storage.patterns import is_glob
 from streamdata.storage.retry import Retries
 from streamdata.storage.s3 import S3Transport
 from streamdata.storage.transport import Transport, UnconfirmedEnd
-from streamdata.storage.urls import is_http, protocols_of, redact
+from streamdata.storage.urls import is_http, protocols_of
 
 T = TypeVar("T")
 
 _END_OF_TAR = bytes(1024)
+_TAR_RECORD = 10_240  # Writers pad a tar to a multiple of this. Zeros that end elsewhere may lie within a member.
 
 
 class RemoteFolder:
@@ -104,7 +106,8 @@ class RemoteFolder:
                 failure: Exception = ConnectionError("the body ended early")
             except UnconfirmedEnd as error:
                 # Believe it where a tar ends, or when asking again brings nothing more.
-                if reached >= end or (size is None and (reached == before or ending == _END_OF_TAR)):
+                is_end_of_tar = ending == _END_OF_TAR and reached % _TAR_RECORD == 0
+                if reached >= end or (size is None and (reached == before or is_end_of_tar)):
                     return
                 failure = error
             except Exception as error:

@@ -11,8 +11,8 @@ from concurrent.futures import CancelledError
 from email.utils import mktime_tz, parsedate_tz
 
 from streamdata.errors import DataError, NotFoundError, ShardError, StorageError
+from streamdata.redaction import redact_request
 from streamdata.storage.transport import ObjectChanged
-from streamdata.storage.urls import redact
 from streamdata.threads import cancellation
 
 _FIRST_WAIT = 0.05
@@ -93,7 +93,7 @@ class Retries:
         text = f"{type(error).__name__}: {error}".removesuffix(": ")
         for secret in self._secrets:
             text = text.replace(secret, "")
-        return redact(text)
+        return redact_request(text)
 
 
 def _is_mistake(error: Exception, status: int) -> bool:

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from streamdata.errors import NotFoundError
 from streamdata.storage.folder import CHUNK, Listing, Stamp, is_hidden
 from streamdata.storage.fsspec_transport import connect
 from streamdata.storage.transport import Retried, check_unchanged, timeout
-from streamdata.storage.urls import redact
 
 _CONNECTIONS = 64  # More than the downloads that run at once. One that waited for a connection would look silent.
 
@@ -35,7 +35,7 @@ class S3Transport:
                     elif stamp is None and depth is not None and name.count("/") < depth:
                         folders.append(name)
         if not listing:  # In an object store, that is all that a missing folder is.
-            raise FileNotFoundError(redact(url))
+            raise NotFoundError(f"{url} does not exist.", "Check the URL.")
         return listing
 
     def stamp(self, url: str) -> Stamp:

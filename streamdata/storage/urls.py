@@ -1,15 +1,17 @@
-"""Telling URLs from paths, and showing them without their secrets."""
+"""Telling URLs from paths, and taking them apart."""
 
 import re
 
 from streamdata.errors import ConfigError
+from streamdata.redaction import password_in
+from streamdata.redaction import redact as redact
 
 _URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]*://|(\w*cache|cached)::")
 _DOUBLE_COLON = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not the one in an IPv6 address.
 # In fsspec these wrap the URL that follows them.
 _WRAPPER = re.compile(r"(\w*cache|cached|zip|tar|libarchive|dask|dir)(://.*)?")
 _QUERY = re.compile(r"\?[\w%.-]+=[^\s'\"]*")
-_PASSWORD = re.compile(r"(?<=http://)[^/\s]*@|(?<=https://)[^/\s]*@|(?<=://)[^/\s:]*:[^/\s]*@")
+_ENDS_A_PASSWORD = re.compile(r"[/?#*{\[\]\\]|::")  # For a URL's parser, or for ours of patterns.
 
 
 def is_url(location: str) -> bool:
@@ -30,16 +32,11 @@ def protocols_of(url: str) -> list[str]:
     return [link.partition("://")[0].lower() for link in _DOUBLE_COLON.split(url)]
 
 
-def redact(text: str) -> str:
-    """Drops the query string and the password from every URL in a text."""
-    text = re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)
-    return _PASSWORD.sub("", _QUERY.sub("", text))
-
-
 def split_locations(text: str) -> list[str]:
     """Splits at open_clip's `::`, but not at fsspec's."""
     if text.startswith("pipe:"):
         raise _refuse_command(text)
+    _check_password(text)
     locations: list[str] = []
     chained = False
     for piece in _DOUBLE_COLON.split(text):
@@ -52,6 +49,7 @@ def split_locations(text: str) -> list[str]:
 
 def split_tail(url: str) -> tuple[str, str]:
     """Splits a URL where its path ends: before a query, or before the archive that holds the path."""
+    _check_password(url)
     start = max(0, url.find("://"))
     if is_http(url):
         head, mark, query = url.partition("?")
@@ -60,9 +58,18 @@ def split_tail(url: str) -> tuple[str, str]:
     return (url[: found.start()], url[found.start() :]) if found else (url, "")
 
 
+def _check_password(url: str) -> None:
+    """Refuses a password that would be cut in two, and so be sent to another host and be shown in pieces."""
+    if "://" in url and _ENDS_A_PASSWORD.search(password_in(url)):
+        raise ConfigError(
+            f"The password for {url} has a character that means something else in a URL.",
+            "Write the password as urllib.parse.quote(password, safe='') gives it, or pass it in storage_options.",
+        )
+
+
 def _refuse_command(command: str) -> ConfigError:
     url = re.search(r"\w+://[^\s'\"|]+", command) or re.search(r"[^\s'\"|]+\.(tar|tgz)\S*", command)
-    example = redact(url.group()) if url else "s3://bucket/{0000..0099}.tar"
+    example = url.group() if url else "s3://bucket/{0000..0099}.tar"
     return ConfigError(
         "A pipe: URL runs a shell command, which streamdata never does.",
         f"Give the shards' own location instead: {example}",

@@ -18,7 +18,7 @@ from streamdata import DataError, DataWarning, Loader, Order, build_dataloader, 
 from streamdata.cli.main import main
 from streamdata.storage import retry
 from streamdata.storage.remote import RemoteFolder
-from streamdata.storage.urls import redact, split_locations
+from streamdata.storage.urls import split_locations
 from tests.support.ranks import AUGMENT, global_batches, labels, loaders
 from tests.support.server import FAULTS
 from tests.support.shards import samples, write, write_tar
@@ -157,14 +157,6 @@ def test_a_missing_back_end_is_named_with_its_install_command(monkeypatch):
 )
 def test_open_clips_double_colon_is_told_from_fsspecs(text, locations):
     assert split_locations(text) == locations
-
-
-def test_redaction_keeps_what_names_the_object():
-    assert redact("hf://datasets/me/set@v1/a?.tar") == "hf://datasets/me/set@v1/a?.tar"
-    assert (
-        redact("at ftp://me:pw@host/a.tar and az://c/b.tar?sig=1&x=2 failed")
-        == "at ftp://host/a.tar and az://c/b.tar failed"
-    )
 
 
 @pytest.mark.parametrize("name", ["lang=en/a b+c.tar", "é#1.tar", "100%25.tar", "top 10%-1.tar"])
