@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from streamdata import __version__
 from streamdata.errors import printable
+from streamdata.redaction import redact
 
 _EXIT_CODES = (
     "Exit codes: 0 all is well; 1 the data is faulty or cannot be read or written; 2 a mistake in the command."
@@ -13,7 +14,7 @@ _EXIT_CODES = (
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {printable(message)}. See {self.prog} --help.\n")
+        self.exit(2, f"{self.prog}: error: {printable(redact(message))}. See {self.prog} --help.\n")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -36,6 +37,12 @@ def make_parser() -> argparse.ArgumentParser:
     size: dict[str, Any] = {"type": _positive, "default": 224, "help": "of the crop (default: 224)"}
     crop: dict[str, Any] = {"choices": ("center", "random"), "default": "center", "help": "default: center"}
 
+    class_level: dict[str, Any] = {
+        "type": int,
+        "choices": range(10),
+        "metavar": "N",
+        "help": "which folder of an image's path is its class, from 1; 0 packs no labels (default: by the layout)",
+    }
     where: dict[str, Any] = {"metavar": "SQL", "help": "only the samples that pass, such as 'similarity > 0.3'"}
 
     command("list", "listing", "Show the registry, and what of it is present under a root.", takes_dataset=False)
@@ -75,14 +82,16 @@ def make_parser() -> argparse.ArgumentParser:
     add = command("pack", "pack", "Make shards, without re-encoding the images.", takes_dataset=False)
     add(
         "source",
-        help="images with captions, class folders, img2dataset's files, COCO's captions, or a CSV, TSV or JSONL",
+        help="a folder of images, class folders, img2dataset's files, COCO's captions, or a CSV, TSV or JSONL",
     )
     add("output", help="a new folder; or, with --root, a name in the registry")
+    add("--split", help="which split, of a source that holds several; or all")
+    add("--class-level", **class_level)
     add("--images", metavar="FOLDER", help="what a table's paths are relative to (default: where the table is)")
     add("--path-column", metavar="NAME", help="if it is not path, filepath, image or the like")
     add("--caption-column", metavar="NAME", help="if it is not caption, text, title or the like")
     add("--shard-size", type=_positive, default=5000, metavar="N", help="samples in a shard (default: 5000)")
-    add("--skip-missing", action="store_true", help="leave out images that are absent or have no caption")
+    add("--skip-missing", action="store_true", help="leave out images that are absent, unreadable or without a caption")
     add("--shuffle", action="store_true", help="mix the images, so that a shard is not of one class or topic")
     add("--seed", type=int, help="of the shuffle, which it implies (default: 0)")
 
@@ -95,6 +104,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = command("export-ffcv", "export_ffcv", "Write class folders, or shards with labels, as an FFCV file.")
     add("output", help="the file to write")
+    add("--class-level", **class_level)
     add("--write-mode", choices=("raw", "jpg", "smart", "proportion"), default="raw", help="default: raw")
     add("--max-resolution", type=_positive, metavar="PIXELS", help="caps the long side")
     add("--jpeg-quality", type=_positive, default=90, metavar="Q", help="default: 90")

@@ -4,11 +4,15 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from streamdata.account import Account
 from streamdata.cli.common import dataset_of, workers_of
 from streamdata.cli.report import Report
-from streamdata.discovery.location import TAR_NAME
+from streamdata.datasets.dataset import account_of
+from streamdata.discovery.location import TAR_NAME, is_shard_name
+from streamdata.export.classes import ClassFolders
 from streamdata.export.ffcv import write_ffcv_dataset
-from streamdata.export.folders import ClassFolders, list_files
+from streamdata.export.folders import list_files
+from streamdata.export.pictures import is_image
 from streamdata.storage.sizes import show_size
 
 _SETTINGS = (
@@ -26,18 +30,36 @@ def run(args: Namespace) -> Report:
     if TAR_NAME.fullmatch(args.output):  # As when a shell expands *.tar, and the output was forgotten.
         raise ValueError(f"The last argument is the file to write, and {args.output} is named like a shard.")
     settings = {name: getattr(args, name) for name in _SETTINGS}
-    export = write_ffcv_dataset(**_source_of(args), write_path=args.output, num_workers=workers_of(args), **settings)
-    size, skipped = export.path.stat().st_size, [bad._asdict() for bad in export.skipped]
-    facts = {"output": str(export.path), "samples": export.samples, "bytes": size, "skipped": skipped}
-    return Report(
-        facts, [f"Wrote {export.samples:,} samples to {export.path}, {show_size(size)}; skipped {len(skipped):,}."]
-    )
+    source, account = _source_of(args)
+    export = write_ffcv_dataset(**source, write_path=args.output, num_workers=workers_of(args), **settings)
+    del account.used["samples"]  # The export counts those that it has written.
+    account.add(export.account)
+
+    size = export.path.stat().st_size
+    facts = {
+        "output": str(export.path),
+        "samples": export.samples,
+        "bytes": size,
+        "skipped": [bad._asdict() for bad in export.skipped],
+        "account": account.facts(),
+    }
+    summary = f"Wrote {export.samples:,} samples to {export.path}, {show_size(size)}; skipped {len(export.skipped):,}."
+    return Report(facts, [*account.lines(), summary])
 
 
-def _source_of(args: Namespace) -> dict[str, Any]:
-    if args.root or args.split or args.registry:
-        return {"dataset": dataset_of(args)}
+def _source_of(args: Namespace) -> tuple[dict[str, Any], Account]:
+    """Returns the arguments that give the export its samples, and the account of what was opened for that."""
+    if args.root or args.registry:
+        data = dataset_of(args)
+        return {"dataset": data}, account_of(data)
     folder = Path(args.dataset[0])
-    if len(args.dataset) == 1 and folder.is_dir() and not any(map(TAR_NAME.fullmatch, list_files(folder))):
-        return {"dataset": ClassFolders(folder)}
-    return {"remote": args.dataset}
+    if len(args.dataset) == 1 and folder.is_dir() and _holds_loose_images(folder):
+        folders = ClassFolders(folder, split=args.split, level=args.class_level)
+        return {"dataset": folders}, folders.account
+    return {"remote": args.dataset, "split": args.split}, Account("The data")
+
+
+def _holds_loose_images(folder: Path) -> bool:
+    names = list_files(folder, Account(str(folder)))
+    images = sum(map(is_image, names))
+    return images > sum(map(is_shard_name, names)) and not any(map(TAR_NAME.fullmatch, names))

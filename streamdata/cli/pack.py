@@ -7,27 +7,21 @@ from streamdata.cli.report import Report
 from streamdata.discovery.registry import load_registry
 from streamdata.errors import suggest
 from streamdata.export.caption_table import CAPTION_NAMES, PATH_NAMES, Columns
-from streamdata.export.collection import collect
-from streamdata.export.folders import count_by_extension, describe_files
+from streamdata.export.collection import Collection, collect_folder, collect_table
 from streamdata.export.shards import pack
 from streamdata.storage.urls import is_url
 
 
 def run(args: Namespace) -> Report:
     output = _output_of(args)
-    columns = Columns(
-        (args.path_column,) if args.path_column else PATH_NAMES,
-        (args.caption_column,) if args.caption_column else CAPTION_NAMES,
-    )
-    collection = collect(Path(args.source), Path(args.images) if args.images else None, columns)
+    collection = _collection_of(args)
     seed = args.seed
     if args.shuffle and seed is None:
         seed = 0
     packed = pack(collection, output, args.shard_size, skip_missing=args.skip_missing, seed=seed)
 
     lines = [f"skipped: {path} {cause}" for path, cause in packed.skipped]
-    if collection.left_out:
-        lines.append(f"Left out {describe_files(collection.left_out)}.")
+    lines += collection.account.lines()
     what = f"samples of {len(collection.classes):,} classes" if collection.classes else "samples"
     lines.append(f"Packed {packed.samples:,} {what} into {packed.shards:,} shard(s) in {output}.")
     if collection.classes and packed.shards > 1 and seed is None:
@@ -37,9 +31,26 @@ def run(args: Namespace) -> Report:
         "samples": packed.samples,
         "shards": packed.shards,
         "skipped": [{"image": path, "cause": cause} for path, cause in packed.skipped],
-        "left_out": count_by_extension(collection.left_out),
+        "account": collection.account.facts(),
     }
     return Report(facts, lines)
+
+
+def _collection_of(args: Namespace) -> Collection:
+    columns = Columns(
+        (args.path_column,) if args.path_column else PATH_NAMES,
+        (args.caption_column,) if args.caption_column else CAPTION_NAMES,
+    )
+    source = Path(args.source)
+    if source.is_dir():
+        if args.images:
+            raise ValueError(f"--images goes with a table, and {source} is a folder. Name the table as the source.")
+        return collect_folder(
+            source, columns, split=args.split, class_level=args.class_level, skip_unread=args.skip_missing
+        )
+    if args.class_level is not None:
+        raise ValueError(f"--class-level goes with a folder, and {source} is none.")
+    return collect_table(source, Path(args.images) if args.images else None, columns, args.split)
 
 
 def _output_of(args: Namespace) -> Path:

@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from streamdata.errors import ConfigError
-from streamdata.export.folders import is_image
+from streamdata.export.pictures import is_image
 
 PATH_NAMES = ("path", "filepath", "image_path", "file_name", "filename", "image", "image_name", "img", "file")
 CAPTION_NAMES = ("caption", "captions", "text", "title", "txt", "comment", "description")
-
-CaptionedPath = tuple[str, str | None]  # A path, and its caption if it has one.
 
 _SEPARATORS = "\t,;|"
 _MOST_TITLE_ROWS = 20
@@ -22,6 +20,12 @@ _MOST_TITLE_ROWS = 20
 
 class NoColumns(ConfigError):
     """A table has no column of paths, or none of captions."""
+
+
+class TableRow(NamedTuple):
+    path: str
+    caption: str | None
+    other_cells: dict[str, Any]  # By the name of their column.
 
 
 class Columns(NamedTuple):
@@ -36,10 +40,11 @@ class Columns(NamedTuple):
         return None if found[0] is None or found[1] is None else (found[0], found[1])
 
 
-def read_table(text: str, shown: Path, columns: Columns) -> Iterator[CaptionedPath]:
+def read_table(text: str, shown: Path, columns: Columns) -> Iterator[TableRow]:
     """Title rows above the header, empty rows, and the header where it repeats are passed over."""
     lines = list(io.StringIO(text, newline=""))
-    separator, first, width, (path_at, caption_at) = _layout(lines, shown, columns)
+    separator, first, header, (path_at, caption_at) = _layout(lines, shown, columns)
+    width = len(header)
     for number, cells in _rows(lines, first, separator, path_at, shown):
         found = columns.find(cells)
         if not any(cell.strip() for cell in cells) or found == (path_at, caption_at):
@@ -53,10 +58,11 @@ def read_table(text: str, shown: Path, columns: Columns) -> Iterator[CaptionedPa
         cells += [""] * (width - len(cells))
         if not cells[path_at].strip():
             raise ConfigError(f"{shown}, line {number}, lacks its path.", "Complete it, or remove it.")
-        yield cells[path_at].strip(), cells[caption_at].replace("\r\n", "\n")
+        others = {name.strip(): cells[at] for at, name in enumerate(header) if at not in (path_at, caption_at)}
+        yield TableRow(cells[path_at].strip(), cells[caption_at].replace("\r\n", "\n"), others)
 
 
-def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[CaptionedPath]:
+def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[TableRow]:
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if line.strip():
             try:
@@ -68,23 +74,24 @@ def read_json_lines(text: str, shown: Path, columns: Columns) -> Iterator[Captio
             yield from read_record(record, f"{shown}, line {number}", columns)
 
 
-def read_record(record: Any, where: str, columns: Columns) -> Iterator[CaptionedPath]:
+def read_record(record: Any, where: str, columns: Columns) -> Iterator[TableRow]:
     # A record with a path alone has no caption.
     if not (isinstance(record, dict) and (found := columns.find([*record, columns.caption[-1]]))):
         raise no_columns(where, columns)
     path, captions = ([*record.values(), None][at] for at in found)
+    others = {name: value for at, (name, value) in enumerate(record.items()) if at not in found}
     for caption in (captions or [None]) if isinstance(captions, list) else [captions]:
         if not (isinstance(path, str) and isinstance(caption, str | None)):
             raise ConfigError(f"{where}: the path and the caption must be text, not {path!r:.40} and {caption!r:.40}.")
-        yield path.strip(), caption
+        yield TableRow(path.strip(), caption, others)
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def _layout(lines: list[str], shown: Path, columns: Columns) -> tuple[str, int, int, tuple[int, int]]:
-    """The separator, the first line of data, the number of cells, and which two are wanted."""
+def _layout(lines: list[str], shown: Path, columns: Columns) -> tuple[str, int, list[str], tuple[int, int]]:
+    """The separator, the first line of data, the header's cells, and which two are wanted."""
     start = [(at, line) for at, line in enumerate(lines[:1000]) if line.strip(_SEPARATORS + " \r\n")]
     for at, line in start[:_MOST_TITLE_ROWS]:
         for separator in _SEPARATORS:
@@ -92,10 +99,10 @@ def _layout(lines: list[str], shown: Path, columns: Columns) -> tuple[str, int, 
             while cells and not cells[-1].strip():
                 cells.pop()
             if found := columns.find(cells):
-                return separator, at + 1, len(cells), found
+                return separator, at + 1, cells, found
             images = [is_image(cell.strip()) for cell in cells]
             if columns == Columns() and sorted(images) == [False, True] and at == start[0][0]:  # No header.
-                return separator, at, 2, (images.index(True), images.index(False))
+                return separator, at, cells, (images.index(True), images.index(False))
     raise no_columns(str(shown), columns)
 
 

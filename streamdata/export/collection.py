@@ -1,215 +1,217 @@
-"""What there is to pack: images with captions or labels, from each kind of source."""
+"""What there is to pack: the pictures of a folder or a table, with an account of all that is left."""
 
-import json
 import posixpath
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from streamdata.account import Account, Harm, Reason
 from streamdata.discovery.side_files import STATS
-from streamdata.errors import ConfigError, NotFoundError, warn
-from streamdata.export.caption_table import (
-    CaptionedPath,
-    Columns,
-    NoColumns,
-    no_columns,
-    read_json_lines,
-    read_record,
-    read_table,
-)
-from streamdata.export.folders import MAY_HOLD_CAPTIONS, class_names, is_image, list_files, warn_of_unread_images
+from streamdata.discovery.splits import split_of_name
+from streamdata.errors import NotFoundError
+from streamdata.export.caption_table import Columns, NoColumns
+from streamdata.export.classes import find_class_level, label_by_folder
+from streamdata.export.folders import is_note, leave_files, list_files
+from streamdata.export.pictures import Picture, is_image, stem_of
+from streamdata.export.splits import choose_split, name_splits
+from streamdata.export.tables import read_pictures
 from streamdata.formats.extensions import CAPTION_EXTENSIONS
 from streamdata.formats.text import decode_text
 
-LARGEST_TABLE = 4 << 30
+_TABLE_EXTENSIONS = (".csv", ".tsv", ".jsonl", ".ndjson")
 
-_METADATA_TABLES = ("metadata.jsonl", "metadata.csv")  # As in Hugging Face's image folders.
-
-
-@dataclass
-class Picture:
-    name: str  # As the source has it: relative to the images' folder, or absolute.
-    captions: list[str] = field(default_factory=list)
-    label: int | None = None
-    json_file: str | None = None  # Beside it, as img2dataset leaves one.
+_UNREAD_ANNOTATIONS = Reason(
+    "files that may hold the images' captions or labels, and are not read",
+    Harm.CERTAIN,
+    "Name a table's columns with --path-column and --caption-column. To go without these files, pass "
+    "--class-level 0 for images alone, or --class-level 1 for class folders.",
+)
 
 
 @dataclass
 class Collection:
-    images: Path
+    images: Path  # What the pictures' names are relative to.
     pictures: list[Picture]
+    account: Account
     classes: list[str] | None = None
-    left_out: list[str] = field(default_factory=list)  # A folder's files that go into no sample.
-    needs_captions: bool = True
 
 
-def collect(source: Path, images: Path | None, columns: Columns) -> Collection:
-    if source.is_dir():
-        return _from_folder(source, columns)
-    if not source.is_file():
-        raise NotFoundError(f"There is no file or folder {source}.", "Check the path.")
-    if source.suffix.lower() == ".json":
-        return _from_json(_text_of(source), source, images, columns)
-    return Collection(images or source.parent, _from_table(source, columns))
+def collect_table(table: Path, images: Path | None, columns: Columns, split: str | None) -> Collection:
+    if not table.is_file():
+        raise NotFoundError(f"There is no file or folder {table}.", "Check the path. The source must be local.")
+    account = Account(str(table))
+    images = images or _images_folder_of(table)
+    pictures = read_pictures(table, images, columns, account)
+    name_splits(pictures)
+    return Collection(images, choose_split(pictures, split, account), account)
 
 
-def _text_of(table: Path) -> str:
-    if table.stat().st_size > LARGEST_TABLE:
-        raise ConfigError(f"{table} is past the limit of {LARGEST_TABLE >> 30} GiB.", "Pack it in parts.")
-    return decode_text(table.read_bytes(), str(table))
+def collect_folder(
+    root: Path, columns: Columns, *, split: str | None, class_level: int | None, skip_unread: bool
+) -> Collection:
+    """Takes captions from files beside the images, or else from tables. Without captions, folders are classes."""
+    account = Account(str(root))
+    files = _FolderFiles(root, account)
+    files.read_caption_files()
+    if not files.has_captions() and class_level is None:
+        files.read_tables(columns)
+    files.find_json_files()
+    files.find_other_images()
 
-
-def _from_table(table: Path, columns: Columns) -> list[Picture]:
-    read = read_json_lines if table.suffix.lower() in (".jsonl", ".ndjson") else read_table
-    return _grouped(read(_text_of(table), table, columns), table, columns)
-
-
-def _grouped(rows: Iterable[CaptionedPath], source: Path, columns: Columns) -> list[Picture]:
-    """An image on several rows is one sample with several captions."""
-    pictures: dict[str, Picture] = {}
-    for path, caption in rows:
-        name = path.replace("\\", "/")
-        picture = pictures.setdefault(name, Picture(name))
-        if caption and caption.strip():
-            picture.captions.append(caption)
-    if pictures and not any(picture.captions for picture in pictures.values()):
-        raise no_columns(str(source), columns)
-    return list(pictures.values())
-
-
-def _from_folder(root: Path, columns: Columns) -> Collection:
-    """Captions come from files beside the images, else from metadata tables. Failing those, folders are classes."""
-    names = list_files(root)
-    warn_of_unread_images(root, names)
-    collection = Collection(root, [Picture(name) for name in names if is_image(name)])
-    used = _read_caption_files(collection, names) or _read_metadata_tables(collection, names, columns)
-    has_captions = bool(used)
-    used |= _find_json_files(collection, names)
-    collection.left_out = [name for name in names if name not in used and not is_image(name)]
-    if has_captions:
-        return collection
-    is_flat = not any("/" in picture.name for picture in collection.pictures)
-    is_from_img2dataset = any(name.endswith(STATS) and name[0].isdigit() for name in names)
-    if used and (is_flat or is_from_img2dataset):
-        collection.needs_captions = False
-    elif is_flat:
-        raise NotFoundError(f"{root} has neither images with caption files (a.jpg, a.txt) nor class folders.")
-    else:
-        _label_by_folder(collection, names)
+    pictures = list(files.pictures.values())
+    name_splits(pictures)
+    collection = Collection(root, choose_split(pictures, split, account), account)
+    if class_level is None and not files.has_captions():
+        class_level = 0
+        if not files.is_from_img2dataset:
+            class_level = find_class_level(pictures, collection.pictures, str(root))
+        has_classes = len({picture.folders[:class_level] for picture in collection.pictures}) > 1
+        files.leave_unread_annotations(has_classes=has_classes)
+    if class_level:
+        collection.classes = label_by_folder(root, pictures, collection.pictures, class_level, account)
+    leave_files(files.unused, account, skip_unread=skip_unread)
     return collection
 
 
-def _files_beside(pictures: list[Picture], names: list[str], extensions: Sequence[str]) -> list[tuple[Picture, str]]:
-    """For `a.jpg`, that is `a.txt` or `a.jpg.txt`."""
-    by_stem = {}
-    for name in names:
-        stem, extension = posixpath.splitext(name)
-        if extension.lower() in extensions:
-            by_stem[stem] = name
-    pairs = []
-    for picture in pictures:
-        beside = by_stem.get(posixpath.splitext(picture.name)[0]) or by_stem.get(picture.name)
-        if beside:
-            pairs.append((picture, beside))
-    return pairs
+class _FolderFiles:
+    """The files of a folder, which move from `unused` to the pictures that they belong to."""
 
+    def __init__(self, root: Path, account: Account) -> None:
+        self._root = root
+        self._account = account
+        names = list_files(root, account)
+        self.pictures = {name: Picture(name) for name in names if is_image(name)}
+        self.unused = {name for name in names if name not in self.pictures}
+        self.is_from_img2dataset = any(name.endswith(STATS) and name[0].isdigit() for name in names)
 
-def _read_caption_files(collection: Collection, names: list[str]) -> set[str]:
-    """Like the next two, it returns the files that it used."""
-    root = collection.images
-    pairs = _files_beside(collection.pictures, names, CAPTION_EXTENSIONS)
-    for picture, name in pairs:
-        text = decode_text((root / name).read_bytes(), str(root / name), once_for=f"cp1252 {root}")
-        picture.captions = [text.replace("\r\n", "\n").rstrip("\n")]
-    return {name for _, name in pairs}
+    def has_captions(self) -> bool:
+        return any(picture.captions for picture in self.pictures.values())
 
+    def read_caption_files(self) -> None:
+        for picture, name in self._take_files_beside(CAPTION_EXTENSIONS, "caption files"):
+            path = self._root / name
+            text = decode_text(path.read_bytes(), str(path), once_for=f"cp1252 {self._root}")
+            picture.captions = [text.replace("\r\n", "\n").rstrip("\n")]
 
-def _find_json_files(collection: Collection, names: list[str]) -> set[str]:
-    if any(len(picture.captions) > 1 for picture in collection.pictures):
-        return set()  # The samples' JSON will hold their lists of captions.
-    pairs = _files_beside(collection.pictures, names, [".json"])
-    for picture, name in pairs:
-        picture.json_file = name
-    return {name for _, name in pairs}
+    def find_json_files(self) -> None:
+        # With several captions for an image, the samples' JSON holds the lists of captions.
+        if all(len(picture.captions) < 2 for picture in self.pictures.values()):
+            for picture, name in self._take_files_beside([".json"], "JSON files"):
+                picture.json_file = name
 
+    def find_other_images(self) -> None:
+        """Makes `a.mask.png` a part of the sample of `a.jpg`, and does the same for a table's further images."""
+        by_stem = {stem_of(name): picture for name, picture in self.pictures.items()}
+        for name, picture in self.pictures.items():
+            stem, field = posixpath.splitext(stem_of(name))
+            if stem in by_stem and field[1:].isalpha() and not picture.captions:
+                by_stem[stem].other_images.setdefault(field[1:].lower(), name)
+        parts = {name for picture in self.pictures.values() for name in picture.other_images.values()}
+        for name in parts & self.pictures.keys():
+            if not (self.pictures[name].captions or self.pictures[name].other_images):
+                del self.pictures[name]
 
-def _read_metadata_tables(collection: Collection, names: list[str], columns: Columns) -> set[str]:
-    """A table names images relative to its own folder."""
-    pictures = {picture.name: picture for picture in collection.pictures}
-    used = set()
-    for name in names:
-        if posixpath.basename(name).lower() not in _METADATA_TABLES:
-            continue
-        try:
-            listed = _from_table(collection.images / name, columns)
-        except NoColumns:
-            if posixpath.dirname(name) or any("/" in image for image in pictures):
-                continue  # It may describe class folders.
-            raise
+    def read_tables(self, columns: Columns) -> None:
+        """Reads each file that turns out to list some of the images with their captions."""
+        image_stems = {stem_of(name) for name in self.pictures}
+        by_file_name: dict[str, list[str]] = {}
+        for name in self.pictures:
+            by_file_name.setdefault(posixpath.basename(name), []).append(name)
+        for table in sorted(self.unused):
+            if not _may_be_table(table) or stem_of(table) in image_stems:
+                continue
+            rows = Account(table)
+            try:
+                listed = read_pictures(self._root / table, (self._root / table).parent, columns, rows)
+            except NoColumns:
+                continue
+            for picture in listed:
+                picture.name = self._locate(picture.name, table, by_file_name)
+                for field, name in picture.other_images.items():
+                    picture.other_images[field] = self._locate(name, table, by_file_name)
+            if any(picture.name in self.pictures for picture in listed) and not _are_labels(listed):
+                self._merge(listed, split_of_name(posixpath.basename(table)))
+                self._account.add(rows)
+                self._account.use("tables")
+                self.unused.remove(table)
+
+    def leave_unread_annotations(self, *, has_classes: bool) -> None:
+        """Finds what may describe images that would be packed without it. A table may just describe the classes."""
+        image_stems = {stem_of(posixpath.basename(name)) for name in self.pictures}
+        for name in sorted(self.unused):
+            is_for_an_image = stem_of(posixpath.basename(name)) in image_stems
+            is_suspect = _names_captions(name) or (is_for_an_image and name.endswith((*CAPTION_EXTENSIONS, ".cls")))
+            if not has_classes and name.lower().endswith((*_TABLE_EXTENSIONS, ".parquet")):
+                is_suspect = True
+            if is_suspect and not is_note(name):
+                self._account.leave(_UNREAD_ANNOTATIONS, name)
+                self.unused.remove(name)
+
+    def _take_files_beside(self, extensions: Sequence[str], what: str) -> list[tuple[Picture, str]]:
+        """Pairs `a.jpg` with a file such as `a.jpg.txt`, or else `a.txt`."""
+        by_stem = {}
+        for name in sorted(self.unused):
+            if name.lower().endswith(tuple(extensions)):
+                by_stem[stem_of(name)] = name
+        pairs = []
+        for picture in self.pictures.values():
+            beside = by_stem.get(picture.name) or by_stem.get(stem_of(picture.name))
+            if beside:
+                pairs.append((picture, beside))
+        taken = {name for _, name in pairs}
+        self.unused -= taken
+        self._account.use(what, len(taken))
+        return pairs
+
+    def _locate(self, path: str, table: str, by_file_name: dict[str, list[str]]) -> str:
+        """Returns the image that a table means: relative to the table or to the root, or the only one of its name."""
+        beside_table = posixpath.normpath(posixpath.join(posixpath.dirname(table), path))
+        for name in (beside_table, posixpath.relpath(self._root / path, self._root)):
+            if name in self.pictures:
+                return name
+        alike = [name for name in by_file_name.get(posixpath.basename(path), []) if name.endswith(f"/{path}")]
+        # A table in `train/` must not find a namesake in `val/`.
+        table_split = split_of_name(table)
+        alike = [name for name in alike if not table_split or split_of_name(name) in (None, table_split)]
+        return alike[0] if len(alike) == 1 else beside_table
+
+    def _merge(self, listed: list[Picture], split: str | None) -> None:
         for row in listed:
-            image = posixpath.normpath(posixpath.join(posixpath.dirname(name), row.name))
-            pictures.setdefault(image, Picture(image)).captions += row.captions
-        used.add(name)
-    if len(used) > 1:
-        warn(
-            f"{collection.images} has {len(used):,} tables ({', '.join(sorted(used)[:3])}), whose images are packed "
-            "together. If they are splits, pack each folder by itself."
-        )
-    collection.pictures = list(pictures.values())
-    return used
+            picture = self.pictures.setdefault(row.name, Picture(row.name))
+            # The same table may be there in two formats.
+            picture.captions += [caption for caption in row.captions if caption not in picture.captions]
+            picture.other_images |= row.other_images
+            picture.splits |= row.splits
+            if split and not row.splits:
+                picture.splits.add(split)
 
 
-def _label_by_folder(collection: Collection, names: list[str]) -> None:
-    root = collection.images
-    collection.classes = class_names(root, names)
-    suspects = [name for name in collection.left_out if name.lower().endswith(MAY_HOLD_CAPTIONS)]
-    if suspects:
-        doubt = f"No image in {root} has a caption file beside it, and {suspects[0]} is not read."
-        remedy = "If the captions are in a table or in COCO's JSON, pack that file."
-        if len(collection.classes) == 1:
-            raise ConfigError(doubt, remedy)
-        warn(f"{doubt} The folders are taken for classes. {remedy}")
-    labels = {name: label for label, name in enumerate(collection.classes)}
-    for picture in collection.pictures:
-        picture.label = labels.get(picture.name.partition("/")[0])
+def _names_captions(name: str) -> bool:
+    return "caption" in name.lower() and name.lower().endswith((*_TABLE_EXTENSIONS, ".json", ".parquet", ".txt"))
 
 
-def _from_json(text: str, source: Path, images: Path | None, columns: Columns) -> Collection:
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(
-            f"{source} is not JSON: {error}.", "A file with an object on each line is named .jsonl."
-        ) from None
-    if isinstance(document, list):
-        rows = (
-            row for at, record in enumerate(document) for row in read_record(record, f"{source}, item {at}", columns)
-        )
-        return Collection(images or source.parent, _grouped(rows, source, columns))
-    # COCO unpacks to annotations/captions_val2017.json beside val2017/.
-    split, above = source.stem.rpartition("_")[2], source.absolute().parent.parent
-    guesses = (above / split, above / "images" / split, source.parent / split)
-    folder = images or next((guess for guess in guesses if guess.is_dir()), source.parent)
-    return Collection(folder, _from_coco(document, source))
+def _may_be_table(name: str) -> bool:
+    file_name = posixpath.basename(name).lower()
+    if file_name.endswith(".txt"):
+        return "caption" in file_name
+    return file_name.endswith((*_TABLE_EXTENSIONS, ".json")) and not is_note(name)
 
 
-def _from_coco(document: Any, source: Path) -> list[Picture]:
-    try:
-        pictures: dict[Any, Picture] = {}
-        for image in document["images"]:
-            first = pictures.setdefault(image["id"], Picture(image["file_name"]))
-            if first.name != image["file_name"]:
-                raise ConfigError(
-                    f"In {source}, {first.name} and {image['file_name']} both have the id {image['id']!r}.",
-                    "Give each image its own, so that their captions can be told apart.",
-                )
-        for annotation in document["annotations"]:
-            caption = annotation["caption"]
-            if caption is not None and caption.strip():
-                pictures[annotation["image_id"]].captions.append(caption.strip())
-        return sorted(pictures.values(), key=lambda picture: picture.name)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ConfigError(
-            f"{source} is not COCO's caption annotations: {error!r}.", "Pass a file such as captions_val2017.json."
-        ) from None
+def _are_labels(listed: list[Picture]) -> bool:
+    """Tells whether a table only gives each image a number, or the name of its class folder."""
+    for picture in listed:
+        for caption in picture.captions:
+            if not (caption.strip().isdigit() or caption.strip() in picture.folders):
+                return False
+    return True
+
+
+def _images_folder_of(table: Path) -> Path:
+    """Returns the table's own folder, except that COCO has `annotations/captions_val2017.json` beside `val2017/`."""
+    if table.suffix.lower() == ".json" and "_" in table.stem:
+        split = table.stem.rpartition("_")[2]
+        above = table.absolute().parent.parent
+        for folder in (above / split, above / "images" / split, table.parent / split):
+            if folder.is_dir():
+                return folder
+    return table.parent

@@ -6,15 +6,17 @@ import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from streamdata.account import Account, Harm, Reason
 from streamdata.batch.bad_samples import BadSample
 from streamdata.cluster import host
+from streamdata.datasets.dataset import account_of
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import Catalog, PathLike
 from streamdata.errors import DataError, SampleError, whole_number
@@ -24,6 +26,7 @@ from streamdata.export.items import Loaded
 from streamdata.export.parallel import map_in_order
 from streamdata.export.sources import Feed, as_indices, feed_of, feed_of_shards
 from streamdata.imaging import kernel
+from streamdata.redaction import redacting_errors
 from streamdata.storage.cache import Cache, cache_or_default
 from streamdata.storage.files import write_output
 from streamdata.workers.children import errors_fit_to_send, prepare_worker, start_context
@@ -32,6 +35,7 @@ from streamdata.workers.inherited import Inherited
 Chunk = list[tuple[int, Any]]  # Tasks, each with its place in the export.
 Results = list[Encoded | BadSample]
 
+_BAD = Reason("bad samples", Harm.NONE)  # They are left only on request.
 _HEAVIEST_CHUNK = 16 << 20
 
 _log = logging.getLogger("streamdata")
@@ -44,11 +48,13 @@ class Export:
     path: Path
     samples: int
     skipped: list[BadSample]
+    account: Account = field(repr=False, compare=False)
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
 
 
+@redacting_errors()
 def write_ffcv_dataset(
     dataset: Any = None,
     remote: PathLike | Iterable[PathLike] | None = None,
@@ -60,6 +66,7 @@ def write_ffcv_dataset(
     jpeg_quality: int = 90,
     chunk_size: int = 100,
     *,
+    split: str | None = None,
     smart_threshold: int | None = None,
     indices: Iterable[int] | None = None,
     keep_jpeg: bool = False,
@@ -83,7 +90,7 @@ def write_ffcv_dataset(
         indices: The subset to write, in that order; or a mask of booleans.
         keep_jpeg: In any mode, stores a JPEG that needs no resizing as it is.
         skip_bad: Leaves bad samples out, and lists them in the result, where the first would raise.
-        storage_options, cache: For `remote`, as in `open_dataset`.
+        split, storage_options, cache: For `remote`, as in `open_dataset`.
 
     Returns:
         What was written, with `path`, `samples` and `skipped`. It can be used as a path.
@@ -94,17 +101,22 @@ def write_ffcv_dataset(
     """
     if (dataset is None) == (remote is None):
         raise ValueError("Give either dataset, or remote with the path or URL of shards.")
+    if split and remote is None:
+        raise ValueError("split chooses among the shards of remote.\nOpen the dataset with its split instead.")
     encoder = Encoder(write_mode, max_resolution, compress_probability, jpeg_quality, smart_threshold, keep_jpeg)
     kernel.warn_if_slow()
     cpus = host.usable_cpus()
     workers = cpus if num_workers == -1 else min(whole_number("num_workers", num_workers), cpus)  # -1 as in FFCV.
     if remote is not None and not isinstance(remote, str | os.PathLike):
         remote = list(remote)
+    account = Account("The data")
     if remote is not None and indices is None and Catalog(None, None, storage_options).takes_whole_shards(remote):
-        feed = feed_of_shards(remote, Catalog(None, None, storage_options), cache_or_default(cache))
+        feed = feed_of_shards(remote, split, Catalog(None, None, storage_options), cache_or_default(cache), account)
     else:
-        source = dataset if remote is None else open_dataset(remote, storage_options=storage_options, cache=cache)
-        feed = feed_of(source, None if indices is None else as_indices(indices, source))
+        if remote is not None:
+            dataset = open_dataset(remote, split=split, storage_options=storage_options, cache=cache)
+            account.add(account_of(dataset))
+        feed = feed_of(dataset, None if indices is None else as_indices(indices, dataset))
 
     path = Path(tempfile.gettempdir(), "dataset.ffcv") if write_path is None else Path(write_path).expanduser()
     chunks = _chunks(feed, whole_number("chunk_size", chunk_size, 1))
@@ -120,6 +132,7 @@ def write_ffcv_dataset(
                 writer.add(result)
             elif skip_bad:
                 skipped.append(result)
+                account.leave(_BAD, result.key)
                 _log.warning("Skipped %r: %s", *result)
             else:
                 raise DataError(
@@ -131,7 +144,8 @@ def write_ffcv_dataset(
             cause = f"all are bad, the first because {skipped[0].cause}" if skipped else "the source is empty"
             raise DataError(f"There is no sample to write to {path}: {cause}.")
         writer.finish()
-    return Export(path, writer.count, skipped)
+    account.used["samples"] = writer.count
+    return Export(path, writer.count, skipped, account)
 
 
 def _chunks(feed: Feed, size: int) -> Iterator[Chunk]:

@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from streamdata.account import Harm, Reason
 from streamdata.discovery.side_files import CLASS_NAMES
 from streamdata.errors import DataError, StorageError
-from streamdata.export.collection import Collection, Picture
-from streamdata.export.folders import is_image
+from streamdata.export.collection import Collection
 from streamdata.export.parallel import chunked
+from streamdata.export.pictures import Picture, is_image
 from streamdata.order.hashing import Purpose, hash_words
 from streamdata.order.permutation import permute
 from streamdata.storage import partials
@@ -33,17 +34,9 @@ class Packed:
 
 def pack(collection: Collection, output: Path, shard_size: int, *, skip_missing: bool, seed: int | None) -> Packed:
     """With a seed, the images are shuffled."""
-    faults = [(picture, _fault(collection, picture)) for picture in collection.pictures]
-    skipped = [(str(collection.images / picture.name), fault) for picture, fault in faults if fault]
-    pictures = [picture for picture, fault in faults if not fault]
-    if skipped and not (skip_missing and pictures):
-        remedy = "Point --images at their folder" if skipped[0][1] == _ABSENT else "Complete the source"
-        raise DataError(
-            f"{skipped[0][0]} {skipped[0][1]}; {len(skipped):,} of {len(faults):,} images cannot be packed.",
-            f"{remedy}, or leave them out with --skip-missing.",
-        )
+    pictures, skipped = _packable(collection, skip_missing)
     if not pictures:
-        raise DataError("There is nothing to pack: the source lists no images.")
+        raise DataError(f"There is nothing to pack: {collection.account.where} has no images.")
     if seed is not None:
         order = permute(np.arange(len(pictures)), len(pictures), hash_words(Purpose.EXPORT, seed))
         pictures = [pictures[place] for place in order.tolist()]
@@ -66,12 +59,43 @@ def pack(collection: Collection, output: Path, shard_size: int, *, skip_missing:
     return Packed(len(pictures), len(sizes), skipped)
 
 
-def _fault(collection: Collection, picture: Picture) -> str | None:
-    if not (collection.images / picture.name).is_file():
-        return _ABSENT
-    if collection.needs_captions and not picture.captions and picture.label is None:
-        return "is in no class folder" if collection.classes else "has no caption"
-    return None
+def _packable(collection: Collection, skip_missing: bool) -> tuple[list[Picture], list[tuple[str, str]]]:
+    """Returns the pictures that are complete, and the path and the fault of each other. Settles the account."""
+    account = collection.account
+    account.refuse_certain_harm()
+    needs_captions = any(picture.captions for picture in collection.pictures)
+    pictures = []
+    skipped = []
+    for picture in collection.pictures:
+        name, fault = _fault(collection, picture, needs_captions)
+        if fault:
+            skipped.append((str(collection.images / name), fault))
+            account.leave(Reason(f"samples whose image {fault}", Harm.NONE), name)
+        else:
+            pictures.append(picture)
+            account.use("samples")
+            account.use("further images", len(picture.other_images))
+    if skipped and not (skip_missing and pictures):
+        path, fault = skipped[0]
+        remedy = "Point --images at their folder" if fault == _ABSENT else "Complete the source"
+        raise DataError(
+            f"{path} {fault}; {len(skipped):,} of {len(collection.pictures):,} images cannot be packed.",
+            f"{remedy}, or leave them out with --skip-missing.",
+        )
+    account.settle()
+    return pictures, skipped
+
+
+def _fault(collection: Collection, picture: Picture, needs_captions: bool) -> tuple[str, str | None]:
+    """Returns the file that keeps a picture from being packed and why, or the picture's name and None."""
+    for name in (picture.name, *picture.other_images.values()):
+        if not (collection.images / name).is_file():
+            return name, _ABSENT
+    if collection.classes is not None and picture.label is None:
+        return picture.name, "is in no class folder"
+    if needs_captions and not picture.captions:
+        return picture.name, "has no caption"
+    return picture.name, None
 
 
 def _write(collection: Collection, pictures: list[Picture], folder: Path, shard_size: int) -> dict[str, int]:
@@ -95,18 +119,26 @@ def _write(collection: Collection, pictures: list[Picture], folder: Path, shard_
 
 
 def _members(collection: Collection, picture: Picture, as_lists: bool) -> dict[str, bytes]:
-    # Readers go by the bytes, so an image with an odd extension can take the usual one.
-    extension = picture.name.rpartition(".")[2].lower() if is_image(picture.name) else "jpg"
-    members = {"jpg" if extension in ("jpeg", "jfif") else extension: (collection.images / picture.name).read_bytes()}
+    members = {_extension_of(picture.name): (collection.images / picture.name).read_bytes()}
+    for field, name in picture.other_images.items():
+        members[f"{field}.{_extension_of(name)}"] = (collection.images / name).read_bytes()
     if picture.label is not None:
         members["cls"] = str(picture.label).encode()
-    elif as_lists:
+    if as_lists:
         members["json"] = json.dumps({"caption": picture.captions}).encode()
     elif picture.captions:
         members["txt"] = picture.captions[0].encode(errors="replace")
     if picture.json_file:
         members["json"] = (collection.images / picture.json_file).read_bytes()
     return members
+
+
+def _extension_of(image: str) -> str:
+    """Returns the usual extension for an odd one, since readers go by the bytes."""
+    extension = image.rpartition(".")[2].lower()
+    if extension in ("jpeg", "jfif") or not is_image(image):
+        return "jpg"
+    return extension
 
 
 def _stems(pictures: list[Picture]) -> Iterator[str]:

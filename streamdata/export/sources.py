@@ -11,17 +11,20 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
+from streamdata.account import Account
 from streamdata.datasets.dataset import Dataset, blend_of
 from streamdata.datasets.reading import BoundRow, read_records, require_sources
 from streamdata.discovery.catalog import Catalog, PathLike
 from streamdata.discovery.listing import list_shards
-from streamdata.errors import MissingFieldError, SampleError, detached
-from streamdata.export.folders import ClassFolders
+from streamdata.discovery.splits import split_of_name
+from streamdata.errors import ConfigError, MissingFieldError, SampleError, detached
+from streamdata.export.classes import ClassFolders
 from streamdata.export.items import IMAGE_ERRORS, Loaded, as_pair, bytes_held, read_once, undecodable
 from streamdata.export.parallel import chunked, map_in_order
 from streamdata.formats.sources import Places
 from streamdata.order.hashing import Purpose, hash_words
 from streamdata.shards.bound import BoundShard
+from streamdata.shards.counting import account_for_samples
 from streamdata.shards.shard import Shard
 from streamdata.storage.cache import Cache
 from streamdata.workers.seeding import generators_restored, seed_generators
@@ -62,27 +65,39 @@ def feed_of(dataset: Any, indices: Sequence[int] | None) -> Feed:
     chosen = range(length) if indices is None else indices
     if type(dataset) is Subset:
         return feed_of(dataset.dataset, [int(dataset.indices[index]) for index in chosen])
+    _refuse_splits_as_classes(dataset)
     if _is_plain_folder(dataset):  # Its files are decoded faster here, and can be kept as they are.
         return Feed((dataset.samples[index] for index in chosen), _load_files, len(chosen))
     return Feed(chosen, partial(_load_indexed, dataset), len(chosen), runs_python=True)
 
 
-def feed_of_shards(remote: PathLike | Iterable[PathLike], catalog: Catalog, cache: Cache) -> Feed:
-    """Counts each shard only when its turn is near, so that it is downloaded once, however small the cache."""
-    shards = [
-        (found.shard(name, entry.rule, cache), found.places(name, entry.places))
-        for entry in catalog.plain_entries(remote)
-        for found in (list_shards(location, entry.split) for location in catalog.locations(entry))
-        for name in found.names
-    ]
+def feed_of_shards(
+    remote: PathLike | Iterable[PathLike], split: str | None, catalog: Catalog, cache: Cache, account: Account
+) -> Feed:
+    """Counts each shard only when its turn is near, so that it is downloaded once, however small the cache.
+
+    So `account` is complete, and is settled, only after the last task.
+    """
+    shards: list[tuple[Shard, Places]] = []
+    for entry in catalog.plain_entries(remote):
+        for location in catalog.locations(entry):
+            found = list_shards(location, split or entry.split)
+            account.add(found.account)
+            for name in found.names:
+                shards.append((found.shard(name, entry.rule, cache), found.places(name, entry.places)))
 
     def counted(placed: tuple[Shard, Places]) -> BoundShard:
         shard, places = placed
         shard.index.scan()
         return BoundShard.of(shard, places)
 
-    ready = map_in_order(ThreadPoolExecutor(_SHARDS_AHEAD), counted, shards, _SHARDS_AHEAD)
-    return Feed(((bound, row) for bound in ready for row in range(bound.shard.count)), _load_rows, None)
+    def rows() -> Iterator[BoundRow]:
+        for bound in map_in_order(ThreadPoolExecutor(_SHARDS_AHEAD), counted, shards, _SHARDS_AHEAD):
+            for row in range(bound.shard.count):
+                yield bound, row
+        account_for_samples([shard.index for shard, _ in shards], account)
+
+    return Feed(rows(), _load_rows, None)
 
 
 def _from_ours(dataset: Dataset) -> Feed:
@@ -104,6 +119,16 @@ def _load_rows(rows: list[BoundRow]) -> list[Loaded]:
         first_shard, _ = rows[0]
         require_sources(["label"], [first_shard])
     return loaded
+
+
+def _refuse_splits_as_classes(dataset: Any) -> None:
+    """Refuses an `ImageFolder` that was made of the folder above `train/` and `val/`."""
+    classes = list(getattr(dataset, "class_to_idx", ()))
+    if len(classes) > 1 and all(split_of_name(str(name)) == name for name in classes):
+        raise ConfigError(
+            f"The dataset's classes are {', '.join(classes)}, which are splits.",
+            f"Make it of one split's folder, as in ImageFolder(root / {classes[0]!r}).",
+        )
 
 
 def _is_plain_folder(dataset: Any) -> bool:

@@ -15,8 +15,8 @@ from streamdata.datasets.dataset import Dataset
 from streamdata.datasets.opening import open_dataset
 from streamdata.discovery.catalog import PathLike
 from streamdata.errors import DataError
+from streamdata.export.classes import ClassFolders
 from streamdata.export.ffcv import write_ffcv_dataset
-from streamdata.export.folders import ClassFolders
 from streamdata.imaging.pipelines import makes_a_tensor
 from streamdata.imaging.ramp import ResolutionRamp
 from streamdata.imaging.transform import ImageTransform
@@ -115,11 +115,11 @@ class ImagenetFfcvDataModule(LightningDataModule):
 
     @cached_property
     def _train_folders(self) -> ClassFolders:
-        return ClassFolders(self.data_dir / "train")
+        return ClassFolders(self.data_dir / "train", split="all", level=1)
 
     @cached_property
     def _test(self) -> Dataset:
-        return self._exported(ClassFolders(self.data_dir / "val", self._train_folders.classes))
+        return self._exported(ClassFolders(self.data_dir / "val", self._train_folders.classes, split="all", level=1))
 
     @cached_property
     def _train_and_validation(self) -> tuple[Dataset, Dataset]:

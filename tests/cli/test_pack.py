@@ -144,10 +144,11 @@ def test_a_row_without_a_caption_can_be_skipped(run, source, tmp_path, ending):
 def test_a_folder_with_a_table_does_not_quietly_pass_for_class_folders(run, source, tmp_path):
     write(source / "annotations/captions.json", "{}")
     refused = run("pack", source, tmp_path / "out")
-    assert refused.code == 1 and "annotations/captions.json is not read" in refused.err
+    assert refused.code == 1 and "not read, such as annotations/captions.json" in refused.err
     write(source / "dogs/1.jpg", jpeg())
-    doubted = run("pack", source, tmp_path / "out")
-    assert "3 samples of 2 classes" in doubted.out and "captions.json is not read" in doubted.err
+    assert "--class-level 1" in run("pack", source, tmp_path / "out").err
+    meant = run("pack", source, tmp_path / "out", "--class-level", 1)
+    assert "3 samples of 2 classes" in meant.out and "annotations/captions.json" in meant.err
 
 
 def test_the_current_folder_is_not_replaced(run, source, tmp_path, monkeypatch):
@@ -185,8 +186,9 @@ def test_what_is_left_out_of_a_folder_is_named_and_counted(run, source, tmp_path
     for name in ("1.HEIC", "2.heic", "3.heic", "4.jxl", "5.jxl", "notes.md"):
         write(source / "pics" / name, "x")
     result = run("pack", source, tmp_path / "out", "--json")
-    assert result.facts["left_out"] == {".heic": 3, ".jxl": 2, ".md": 1}
-    assert "5 file(s): 3 .heic, 2 .jxl, such as pics/1.HEIC" in result.err
+    left = {(one["count"], one["example"]) for one in result.facts["account"]["left"]}
+    assert left == {(5, "pics/1.HEIC"), (1, "pics/notes.md")}
+    assert "5 images in a format that is not read, such as pics/1.HEIC" in result.err
 
 
 @pytest.mark.parametrize("within", ["", "pics/"])

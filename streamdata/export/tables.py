@@ -1,0 +1,151 @@
+"""Pictures from a file that lists them: a table, a JSON list, or COCO's captions."""
+
+import json
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from streamdata.account import Account, Harm, Reason
+from streamdata.discovery.splits import split_of_name
+from streamdata.errors import ConfigError
+from streamdata.export.caption_table import (
+    Columns,
+    NoColumns,
+    TableRow,
+    no_columns,
+    read_json_lines,
+    read_record,
+    read_table,
+)
+from streamdata.export.pictures import Picture, is_image
+from streamdata.formats.text import decode_text
+
+LARGEST_TABLE = 4 << 30
+
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "stage", "phase")
+_NO_CAPTION = Reason("rows without a caption", Harm.NONE)
+
+
+def read_pictures(table: Path, images: Path, columns: Columns, account: Account) -> list[Picture]:
+    """Returns the pictures that a file lists, whose paths are relative to `images`.
+
+    An image on several rows is one picture with several captions.
+    """
+    rows = list(_rows_of(table, columns))
+    if rows and not any(_has_caption(row) for row in rows):
+        raise no_columns(str(table), columns)
+    image_columns = _image_columns(rows, images)
+    split_column = _split_column(rows)
+    pictures: dict[str, Picture] = {}
+    for row in rows:
+        name = _normal_path(row.path)
+        picture = pictures.setdefault(name, Picture(name))
+        if _has_caption(row):
+            picture.captions.append(str(row.caption))
+            account.use("rows")
+        else:
+            account.leave(_NO_CAPTION, name)
+        for column, cell in row.other_cells.items():
+            if cell in (None, ""):
+                continue
+            if column in image_columns:
+                _add_images(picture, column, cell, table)
+            elif column == split_column:
+                picture.splits.add(str(cell).strip())
+            else:
+                account.leave(Reason(f"cells of the column {column!r}, which is not packed", Harm.NONE), f"{name}'s")
+    return list(pictures.values())
+
+
+def _normal_path(path: str) -> str:
+    return posixpath.normpath(path.strip().replace("\\", "/"))
+
+
+def _has_caption(row: TableRow) -> bool:
+    return bool(row.caption and row.caption.strip())
+
+
+def _split_column(rows: list[TableRow]) -> str | None:
+    for row in rows:
+        for column, cell in row.other_cells.items():
+            if column.lower() in _SPLIT_COLUMNS and isinstance(cell, str) and split_of_name(cell):
+                return column
+    return None
+
+
+def _image_columns(rows: list[TableRow], images: Path) -> set[str]:
+    """Returns the columns that name a further image file in some row. A column of URLs or old names has none."""
+    found: set[str] = set()
+    for row in rows:
+        for column in row.other_cells.keys() - found:
+            for path in _image_paths(row.other_cells[column]):
+                if path != _normal_path(row.path) and posixpath.isfile(images / path):
+                    found.add(column)
+    return found
+
+
+def _image_paths(cell: Any) -> list[str]:
+    values = cell if isinstance(cell, list) else [cell]
+    return [_normal_path(value) for value in values if isinstance(value, str) and is_image(value.strip())]
+
+
+def _add_images(picture: Picture, column: str, cell: Any, table: Path) -> None:
+    field = re.sub(r"\W+", "_", column.lower()).removesuffix("_file_name")
+    for number, path in enumerate(_image_paths(cell)):
+        member = f"{field}.{number}" if isinstance(cell, list) else field
+        first = picture.other_images.setdefault(member, path)
+        if first != path:
+            raise ConfigError(
+                f"In {table}, {picture.name} has both {first} and {path} under {column!r}, and a sample holds one.",
+                "Give --path-column the column that has another image in each row.",
+            )
+
+
+def _rows_of(table: Path, columns: Columns) -> Iterable[TableRow]:
+    if table.stat().st_size > LARGEST_TABLE:
+        raise ConfigError(f"{table} is past the limit of {LARGEST_TABLE >> 30} GiB.", "Pack it in parts.")
+    text = decode_text(table.read_bytes(), str(table))
+    if table.suffix.lower() == ".json":
+        return _rows_of_json(text, table, columns)
+    if table.suffix.lower() in (".jsonl", ".ndjson"):
+        return read_json_lines(text, table, columns)
+    return read_table(text, table, columns)
+
+
+def _rows_of_json(text: str, source: Path, columns: Columns) -> Iterator[TableRow]:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise NoColumns(
+            f"{source} is not JSON: {error}.", "A file with an object on each line is named .jsonl."
+        ) from None
+    if isinstance(document, list):
+        for number, record in enumerate(document):
+            yield from read_record(record, f"{source}, item {number}", columns)
+        return
+    try:
+        yield from _rows_of_coco(document, source)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise NoColumns(
+            f"{source} is not COCO's caption annotations: {error!r}.", "Pass a file such as captions_val2017.json."
+        ) from None
+
+
+def _rows_of_coco(document: Any, source: Path) -> Iterator[TableRow]:
+    names: dict[Any, str] = {}
+    for image in document["images"]:
+        name = image["file_name"].strip()
+        first = names.setdefault(image["id"], name)
+        if first != name:
+            raise ConfigError(
+                f"In {source}, {first} and {name} both have the id {image['id']!r}.",
+                "Give each image its own, so that their captions can be told apart.",
+            )
+    captions: dict[str, list[str]] = {name: [] for name in sorted(names.values())}
+    for annotation in document["annotations"]:
+        captions[names[annotation["image_id"]]].append((annotation["caption"] or "").strip())
+    for name, own in captions.items():
+        for caption in own or [""]:
+            yield TableRow(name, caption, {})
