@@ -8,7 +8,6 @@ from streamdata.discovery.catalog import Catalog
 from streamdata.discovery.listing import list_shards
 from streamdata.discovery.registry import RegistryEntry
 from streamdata.errors import NotFoundError
-from streamdata.storage.urls import redact
 
 
 def run(args: Namespace) -> Report:
@@ -17,7 +16,7 @@ def run(args: Namespace) -> Report:
     rows = [["name", "where", "expected length", "shards present" if args.root else ""]]
     for name, entry in catalog.entries.items():
         places = ["/".join(filter(None, [entry.root, pattern])) for pattern in entry.shards or [""]]
-        where = f"mix of {', '.join(entry.mix.names)}" if entry.mix else redact(" ".join(places))
+        where = f"mix of {', '.join(entry.mix.names)}" if entry.mix else " ".join(places)
         shards = _shards_present(catalog, entry) if args.root and not entry.mix else None
         facts.append({"name": name, "where": where, "length": entry.length, "shards": shards})
         rows.append([name, where, f"{entry.length:,}" if entry.length else "", "" if shards is None else f"{shards:,}"])

@@ -27,10 +27,6 @@ def temporary_group(rank: int, world_size: int) -> Iterator[bool]:
     is_open = can_open and _open_group(rank, world_size)
     try:
         yield is_open
-        if is_open:
-            # torch 2.4 can deadlock if the group is destroyed while Gloo's thread still frees the last message.
-            with reporting_lost_ranks():
-                dist.monitored_barrier(timeout=_MESSAGE_TIMEOUT)
     finally:
         if is_open:
             dist.destroy_process_group()

@@ -22,6 +22,7 @@ from streamdata.discovery.files import find_files
 from streamdata.errors import DataError, MissingFieldError, SampleError, suggest
 from streamdata.formats.sources import NAMED_SOURCES
 from streamdata.order.hashing import Ints
+from streamdata.redaction import redacting_errors
 from streamdata.storage.cache import Cache
 
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ class Dataset:
         _refuse_moved_indices(self._blend)
         return with_blend(self, self._blend.select(as_positions(indices, len(self))))
 
+    @redacting_errors()
     def select_keys(self, keys: Iterable[Any] | PathLike, *, column: str | None = None) -> "Dataset":
         """The samples that `keys` name, in dataset order. A mix keeps its weights or repeats.
 
@@ -132,6 +134,7 @@ class Dataset:
             raise TypeError(f"where takes an SQL expression as a text, not {expression!r}. For a mask, use select.")
         return with_blend(self, curation.where(self._blend, expression))
 
+    @redacting_errors()
     def join(
         self,
         table: PathLike | Iterable[PathLike],
@@ -162,6 +165,7 @@ class Dataset:
         files = find_files([os.fspath(path) for path in paths], storage_options or {}, self._cache())
         return with_blend(self, curation.join(self._blend, files, keys, missing, prefix))
 
+    @redacting_errors()
     def save(self, path: PathLike) -> None:
         """Writes which samples these are, with their joined columns, to a `.subset` file for `open_dataset`.
 

@@ -21,6 +21,7 @@ from streamdata.discovery.registry import Mix, RegistryEntry
 from streamdata.discovery.side_files import CLASS_NAMES, TEMPLATES, SideFiles
 from streamdata.discovery.skip_list import SkipList, Skips
 from streamdata.errors import ConfigError, warn
+from streamdata.redaction import redacting_errors
 from streamdata.shards import version_1
 from streamdata.shards.bound import BoundShard
 from streamdata.shards.counting import count_samples, map_in_threads
@@ -32,6 +33,7 @@ from streamdata.storage.folder import LocalFolder
 T = TypeVar("T")
 
 
+@redacting_errors()
 def open_dataset(
     source: PathLike | Iterable[PathLike],
     *,

@@ -137,7 +137,7 @@ class Inventory:
 
     def add_dead_links(self, groups: Sequence[list[str]]) -> set[str]:
         """Accounts for the links that may have been folders, which no wildcard means to leave, and returns them."""
-        dead = []
+        dead: list[str] = []
         for group in groups:
             if "." not in posixpath.basename(group[0]):
                 dead += filter(self._is_dead_link, group)
@@ -147,7 +147,7 @@ class Inventory:
     def _take_companions(self, alike: Sequence[list[str]]) -> list[str]:
         """Counts the files of one series that accompany a shard, notes the missing shards, and returns the rest."""
         others = []
-        orphans = {}
+        orphans: dict[str, str] = {}
         has_companions = False
         for group in alike:
             end = self._end_of_stem(group[0])

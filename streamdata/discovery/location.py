@@ -11,7 +11,7 @@ from streamdata.errors import NotFoundError
 from streamdata.storage.folder import Folder, LocalFolder
 from streamdata.storage.patterns import expand_braces, has_braces, is_glob
 from streamdata.storage.remote import RemoteFolder
-from streamdata.storage.urls import is_url, is_url_as_path, redact, split_tail
+from streamdata.storage.urls import is_url, is_url_as_path, split_tail
 
 TAR_NAME = re.compile(r".*\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)", re.IGNORECASE | re.DOTALL)
 FFCV_NAME = re.compile(r".*\.(beton|ffcv)(\.gz)?", re.IGNORECASE | re.DOTALL)
@@ -57,9 +57,7 @@ def parse_location(text: str, storage_options: Mapping[str, Any], *, is_file: bo
     """With `is_file`, a URL is one even if it is not named like a shard."""
     text = text.removeprefix("file://")
     if is_url_as_path(text) and not os.path.lexists(text):
-        raise NotFoundError(
-            f"{redact(text)} is a URL that has lost a slash, as in a pathlib.Path.", "Pass it as a str."
-        )
+        raise NotFoundError(f"{text} is a URL that has lost a slash, as in a pathlib.Path.", "Pass it as a str.")
     return _remote(text, storage_options, is_file) if is_url(text) else _local(os.path.expanduser(text))
 
 
@@ -76,7 +74,7 @@ def join(base: str, relative: str) -> str:
 
 
 def missing_folder(shown: str) -> NotFoundError:
-    return NotFoundError(f"There is no folder {redact(shown)}.", f"{_LAYOUT}")
+    return NotFoundError(f"There is no folder {shown}.", f"{_LAYOUT}")
 
 
 def empty_folder(shown: str) -> NotFoundError:

@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 from urllib.parse import unquote
 
 from streamdata.errors import ConfigError, whole_number
+from streamdata.redaction import redact
 from streamdata.storage.folder import Folder
 from streamdata.storage.patterns import after_slashes, expand_braces
-from streamdata.storage.urls import is_http, is_url, redact
+from streamdata.storage.urls import is_http, is_url
 
 Skips = Iterable[str | os.PathLike[str]] | Mapping[str, int] | str | os.PathLike[str] | None
 

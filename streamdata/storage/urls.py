@@ -4,7 +4,6 @@ import re
 
 from streamdata.errors import ConfigError
 from streamdata.redaction import password_in
-from streamdata.redaction import redact as redact
 
 _URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]*://|(\w*cache|cached)::")
 _DOUBLE_COLON = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not the one in an IPv6 address.

@@ -75,6 +75,7 @@ def test_odd_shapes_and_upscaling_match_even_on_noise(tmp_path, image_path, size
     assert max(errors_in_a_loader(tmp_path, files, build_preprocess(size), reference(size))) <= ON_NOISE
 
 
+@needs_pillow_13
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 64), st.integers(0, 20), st.sampled_from(FILTERS))
 def test_sizes_and_offsets_round_as_torchvisions_do(width, height, size, border, mode):
     image = noise(0, width, height)

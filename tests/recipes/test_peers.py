@@ -7,7 +7,6 @@ from itertools import islice
 
 import pytest
 import torch
-from torchdata import nodes
 
 from streamdata import ImageTransform, Loader, RandomResizedCrop, open_clip_data, open_dataset
 from tests.support.ranks import ROOT, labels, loaders
@@ -51,6 +50,8 @@ def test_open_clips_transforms_convert_to_the_fast_kind():
 
 @pytest.mark.parametrize("steps", [2, 6])
 def test_torchdata_nodes_use_it_as_a_source_with_its_state(shards, steps):
+    nodes = pytest.importorskip("torchdata.nodes", reason="needs torchdata 0.10")
+
     def pipeline():
         source = nodes.IterableWrapper(Loader(open_dataset(shards), 10, fields="label"))
         return nodes.Loader(nodes.Mapper(source, torch.Tensor.tolist))
