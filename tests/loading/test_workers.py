@@ -241,7 +241,9 @@ def test_the_errors_of_bad_samples_keep_no_batch_alive(tmp_path):
     def peak(name, bad):
         images = [b"junk" if number in bad else photo for number in range(200)]
         data = open_dataset(write_tar(tmp_path / name, [(f"{n}.jpg", image) for n, image in enumerate(images)]))
-        loader = Loader(data, 10, image_transform=ImageTransform(200), fields="image", num_workers=0)
+        loader = Loader(
+            data, 10, image_transform=ImageTransform(200), fields="image", max_bad_fraction=1, num_workers=0
+        )
         gc.disable(), tracemalloc.start()
         try:
             assert sum(map(len, loader)) == 200
@@ -250,6 +252,7 @@ def test_the_errors_of_bad_samples_keep_no_batch_alive(tmp_path):
             gc.enable(), tracemalloc.stop()
 
     photo = encode(noise(0, 99, 99))
+    peak("first.tar", [0])  # Pillow imports all its formats when it meets the first junk.
     assert peak("spoiled.tar", range(0, 200, 10)) < 1.5 * peak("clean.tar", ())
 
 
