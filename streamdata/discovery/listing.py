@@ -191,7 +191,7 @@ def _whole_folder(
     shards = {name for group in shard_groups for name in group}
 
     account = Account(folder.show())
-    missing = {}
+    missing: dict[str, str] = {}
     inventory = Inventory(folder, listing or {}, shard_groups, None if split == ALL else split, account)
     if keep:  # The caller has a wildcard of its own.
         inventory.add_dead_links(other_groups)
@@ -200,14 +200,16 @@ def _whole_folder(
         missing |= {name: f"{fellow} counts it" for name, fellow in gaps_among(shard_groups).items()}
         missing |= {name: f"{companion} is there" for name, companion in inventory.missing.items()}
     listed_by = side_files.missing_among(shards, other_groups, ".parquet" if is_parquet else ".tar")
-    missing |= {name: f"{side_file} lists it" for name, side_file in listed_by.items()}
+    missing |= {name: f"{side_file} lists it" for name, side_file in listed_by.items() if is_shard(name)}
     if not shards:
         _refuse_loose_files(folder, listing or {}, missing)
 
     # A removed shard that was named without its subfolder is the missing one there.
     misplaced = {name for name in removed if any(promised.endswith(f"/{name}") for promised in missing)}
-    names = [*filter(keep, present)] if keep else [*shards]
-    names = sorted({*names, *filter(keep or is_shard, missing)} - misplaced, key=natural_key)
+    wanted = shards | missing.keys()
+    if keep:
+        wanted = {name for name in [*present, *missing] if keep(name)}
+    names = sorted(wanted - misplaced, key=natural_key)
     if not names:
         raise _unlistable(folder) if listing is None else empty_folder(folder.show())
     return ShardListing(folder, names, listing, side_files, account, missing)

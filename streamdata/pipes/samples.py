@@ -115,7 +115,7 @@ class OpenShards:
             shard = path.found.shard(path.name, SampleRule.for_image(None), path.cache)
             shard.file.shown = str(path)
             shards.append(shard)
-        count_samples(paths[0].found.folder, shards)
+        count_samples(paths[0].found.folder, shards, paths[0].found.account)
         for path, shard in zip(paths, shards):
             self._shards[str(path)] = BoundShard.of(shard, Places())
 

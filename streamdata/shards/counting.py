@@ -18,7 +18,7 @@ R = TypeVar("R")
 _ROUND_TRIPS_AT_ONCE = 16
 
 
-def count_samples(folder: Folder, shards: Sequence[Shard], account: Account | None = None) -> None:
+def count_samples(folder: Folder, shards: Sequence[Shard], account: Account) -> None:
     """Counts from a stored index, else the cached one, else a side file, else a scan; and settles the account."""
 
     def uncounted() -> list[Shard]:
@@ -31,7 +31,7 @@ def count_samples(folder: Folder, shards: Sequence[Shard], account: Account | No
     # Ranks that start together each take the shards that no other has begun, then wait for the rest.
     map_over(folder, lambda shard: shard.index.find_count(Effort.SCAN_UNLESS_BEGUN), uncounted())
     map_over(folder, lambda shard: shard.index.find_count(Effort.SCAN), uncounted())
-    account_for_samples([shard.index for shard in shards], account or Account(folder.show()))
+    account_for_samples([shard.index for shard in shards], account)
 
 
 def account_for_samples(indexes: Sequence[ShardIndex], account: Account, *, once_for: str | None = None) -> None:
