@@ -2,13 +2,16 @@
 
 The shards have a stored index, and are local or on S3 on loopback. For local ones, requests are the files
 that Python opens. Both sizes have the same lanes and window, so the same number of shards is in play.
+The larger opening is then timed beside that of an earlier commit, each in a new process.
 Last, a mix of 200 remote sources is opened, with 20 ms added to each request.
 """
 
 import argparse
 import gc
+import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,6 +24,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.regression import ROOT, install
 from benchmarks.serving import Remote, serving
 from benchmarks.workloads import print_table
 from streamdata import Dataset, ImageTransform, Loader, Order, open_dataset
@@ -37,6 +41,16 @@ STEPS = 64
 SOURCES = 200
 TARGET = 12
 STAGES = ("opening", "the first batch", "a step")
+# The small dataset is opened first, so that imports and connections are not timed.
+TIME_OPENING = """
+import json, sys, time
+import streamdata
+small, large, options = json.loads(sys.argv[1])
+streamdata.open_dataset(small, storage_options=options)
+began = time.perf_counter()
+streamdata.open_dataset(large, storage_options=options)
+print(time.perf_counter() - began)
+"""
 
 
 class Cost(NamedTuple):
@@ -154,6 +168,25 @@ def show_growth(root: Path, server: Remote, cache: Path, rounds: int) -> None:
     print_table([f"{SIZES[0]:,} → {SIZES[1]:,} shards", "time", "memory", "requests, but for listing pages"], rows)
 
 
+def seconds_to_open(installed_in: str, parent: str, options: dict | None, cache: Path) -> float:
+    """Times the opening of the larger dataset, in a new process whose streamdata is the one in that folder."""
+    shutil.rmtree(cache, ignore_errors=True)
+    arguments = json.dumps([f"{parent}/{SIZES[0]}", f"{parent}/{SIZES[1]}", options])
+    command = [sys.executable, "-c", TIME_OPENING, arguments]
+    return float(subprocess.check_output(command, cwd=installed_in))
+
+
+def show_opening_against(commit: str, root: Path, server: Remote, cache: Path, rounds: int) -> None:
+    versions = [str(ROOT), install(commit, root.parent / "earlier")]
+    places = {"local": (str(root), None), "S3": ("s3://b", S3.options(server))}
+    rows = []
+    for place, (parent, options) in places.items():
+        times = [[seconds_to_open(version, parent, options, cache) for version in versions] for _ in range(rounds)]
+        now, then = np.median(times, axis=0)
+        rows.append([place, f"{now * 1e3:,.0f} ms", f"{then * 1e3:,.0f} ms", f"{now / then:.2f}×", "at most 1.1×"])
+    print_table([f"opening {SIZES[1]:,} shards", "now", f"at {commit}", "ratio", "target"], rows)
+
+
 def show_mix(root: Path, cache: Path, rounds: int) -> None:
     entries = [f"part{number}: {{root: part{number}}}" for number in range(SOURCES)]
     shares = ", ".join(f"part{number}: 1" for number in range(SOURCES))
@@ -178,6 +211,7 @@ def show_mix(root: Path, cache: Path, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against", default="b2b0a57", help="a commit; by default that of the last release")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         root, cache = Path(scratch, "data"), Path(scratch, "cache")
@@ -186,6 +220,7 @@ def main() -> None:
             write_dataset(root / str(size), size)
         with serving(root, latency=0, as_s3=True) as server:
             show_growth(root, server, cache, args.rounds)
+            show_opening_against(args.against, root, server, cache, args.rounds)
         show_mix(Path(scratch, "mix"), cache, args.rounds)
 
 
