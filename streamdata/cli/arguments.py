@@ -5,11 +5,16 @@ from typing import Any, NoReturn
 
 from streamdata import __version__
 from streamdata.errors import printable
+from streamdata.formats.text import checked_encoding
 from streamdata.redaction import redact
 
 _EXIT_CODES = (
     "Exit codes: 0 all is well; 1 the data is faulty or cannot be read or written; 2 a mistake in the command."
 )
+_ENCODED = {
+    "pack": "the tables and caption files",
+    "subset": "the files of --keys and --join; without those, of the dataset",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,6 +33,9 @@ def make_parser() -> argparse.ArgumentParser:
         if takes_dataset:
             own.add_argument("dataset", nargs="+", help="a name in the registry, folder, file, pattern or URL")
             own.add_argument("--split", help="which split, of a folder that holds several")
+        if name != "list":
+            what = _ENCODED.get(name, "the captions, JSON members and class names")
+            own.add_argument("--encoding", type=_encoding, metavar="NAME", help=f"of {what} (default: UTF-8)")
         own.add_argument("--root", help="the folder or URL that the registry's datasets are under")
         own.add_argument("--registry", help="a YAML file of your own entries (default: $STREAMDATA_REGISTRY)")
         own.add_argument("--json", action="store_true", help="report as JSON")
@@ -114,6 +122,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--skip-bad", action="store_true", help="leave out bad samples, and list them")
     add("--workers", **workers)
     return parser
+
+
+def _encoding(text: str) -> str | None:
+    try:
+        return checked_encoding(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
 
 
 def _positive(text: str) -> int:

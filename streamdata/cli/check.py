@@ -92,7 +92,8 @@ def _check_together(
 ) -> list[Findings]:
     """A field that a whole shard does without is a fault only if another shard has it."""
     required = set()
-    for name, place in entry.places._asdict().items():
+    for name in ("image", "text", "label"):
+        place = entry.places.of(name)
         if place and (place.startswith(".") or not entry.join):  # Otherwise it may be a joined column.
             required.add(name)
     if entry.rule.needs_image:

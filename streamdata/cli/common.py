@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from streamdata.cluster import host
@@ -15,7 +16,7 @@ from streamdata.imaging.transform import ImageTransform
 
 
 def dataset_of(args: Namespace) -> Dataset:
-    data = open_dataset(args.dataset, root=args.root, split=args.split, registry=args.registry)
+    data = open_dataset(args.dataset, root=args.root, split=args.split, encoding=args.encoding, registry=args.registry)
     where = getattr(args, "where", None)
     return data.where(where) if where else data
 
@@ -24,6 +25,7 @@ def listings_of(args: Namespace, *, use_index: bool) -> Iterator[tuple[ShardList
     """The shards without counting them, so that one which is damaged does not hide the rest."""
     catalog = Catalog(args.root, args.registry, None)
     for entry in catalog.plain_entries(args.dataset):
+        entry = replace(entry, encoding=args.encoding or entry.encoding)
         for location in catalog.locations(entry):
             yield list_shards(location, args.split or entry.split, is_inspection=True, use_index=use_index), entry
 

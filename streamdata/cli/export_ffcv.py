@@ -49,7 +49,7 @@ def run(args: Namespace) -> Report:
 
 def _source_of(args: Namespace) -> tuple[dict[str, Any], Account]:
     """Returns the arguments that give the export its samples, and the account of what was opened for that."""
-    if args.root or args.registry:
+    if args.root or args.registry or args.encoding:
         data = dataset_of(args)
         return {"dataset": data}, account_of(data)
     folder = Path(args.dataset[0])

@@ -46,11 +46,16 @@ def _collection_of(args: Namespace) -> Collection:
         if args.images:
             raise ValueError(f"--images goes with a table, and {source} is a folder. Name the table as the source.")
         return collect_folder(
-            source, columns, split=args.split, class_level=args.class_level, skip_unread=args.skip_missing
+            source,
+            columns,
+            split=args.split,
+            class_level=args.class_level,
+            skip_unread=args.skip_missing,
+            encoding=args.encoding,
         )
     if args.class_level is not None:
         raise ValueError(f"--class-level goes with a folder, and {source} is none.")
-    return collect_table(source, Path(args.images) if args.images else None, columns, args.split)
+    return collect_table(source, Path(args.images) if args.images else None, columns, args.split, args.encoding)
 
 
 def _output_of(args: Namespace) -> Path:

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from streamdata.cli.report import Report
 from streamdata.datasets.opening import open_dataset
-from streamdata.formats.text import decode_text, filled_lines
+from streamdata.formats.text import decode_file, filled_lines
 
 
 def run(args: Namespace) -> Report:
@@ -16,15 +16,19 @@ def run(args: Namespace) -> Report:
     if not args.output.endswith(".subset"):
         raise ValueError(f"The name of a subset ends in .subset, and {args.output} does not.")
 
-    data = whole = open_dataset(args.dataset, root=args.root, split=args.split, registry=args.registry)
+    # A spreadsheet's encoding must not be taken for that of the captions, which the subset would then keep.
+    data_encoding = None if args.keys or args.join else args.encoding
+    whole = open_dataset(args.dataset, root=args.root, split=args.split, encoding=data_encoding, registry=args.registry)
+    data = whole
     if args.keys and args.column:
-        data = data.select_keys(args.keys, column=args.column)
+        data = data.select_keys(args.keys, column=args.column, encoding=args.encoding)
     elif args.keys:
         with open(args.keys, "rb") as file:
-            data = data.select_keys(filled_lines(decode_text(file.read(), args.keys)))
+            data = data.select_keys(filled_lines(decode_file(file.read(), args.keys, args.encoding)))
     if args.join:
         ours, _, theirs = args.on.partition("=")
-        data = data.join(args.join, on={ours: theirs or ours}, missing=args.missing, prefix=args.prefix)
+        on = {ours: theirs or ours}
+        data = data.join(args.join, on, missing=args.missing, prefix=args.prefix, encoding=args.encoding)
     if args.where:
         data = data.where(args.where)
     data.save(args.output)

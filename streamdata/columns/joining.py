@@ -28,10 +28,11 @@ def write_join(
     files: Sequence[StoredFile],
     on: Mapping[str, str],
     check_names: Callable[[list[str]], None],
+    encoding: str | None,
 ) -> None:
     """Writes the table's other columns, and `MATCHED`, as an Arrow file with a batch for each shard."""
     with engine(reads_files=True) as duck:
-        table = open_table(duck, files, list(on.values()))
+        table = open_table(duck, files, list(on.values()), encoding)
         their_columns = [name for name in table.columns if name not in on.values()]
         check_names(their_columns)
         try:

@@ -14,7 +14,7 @@ from streamdata.columns.engine import engine, quoted
 from streamdata.columns.tables import open_table, unreadable
 from streamdata.errors import ConfigError
 from streamdata.formats import arrow
-from streamdata.formats.text import decode_text, filled_lines
+from streamdata.formats.text import decode_file, filled_lines
 from streamdata.storage.stored_file import StoredFile
 
 _TABLES = (".parquet", ".csv", ".tsv", ".jsonl", ".ndjson")
@@ -35,34 +35,34 @@ def keys_in_memory(keys: Iterable[Any]) -> pa.Table:
         raise TypeError(f"The keys must be of one type, such as all texts or all numbers: {error}.") from None
 
 
-def keys_in_files(files: list[StoredFile], column: str) -> pa.Table:
-    keys = _read_keys(files, column)
+def keys_in_files(files: list[StoredFile], column: str, encoding: str | None) -> pa.Table:
+    keys = _read_keys(files, column, encoding)
     if not len(keys):
         raise ConfigError(f"{files[0].shown} has no keys.", "If it was cut short, write or download it again.")
     return keys
 
 
-def _read_keys(files: list[StoredFile], column: str) -> pa.Table:
+def _read_keys(files: list[StoredFile], column: str, encoding: str | None) -> pa.Table:
     """A table's column of that name, a `.npy` array, or a key on each line."""
     if os.fspath(files[0].name).lower().removesuffix(".gz").endswith(_TABLES):
         with engine(reads_files=True) as duck:
-            table = open_table(duck, files, [column])
+            table = open_table(duck, files, [column], encoding)
             try:
                 return _counted(duck.connection.sql(f"SELECT {quoted(column)} FROM theirs").to_arrow_table()[0])
             except duckdb.Error as error:
                 raise unreadable(table.shown, error) from None
-    contents = [_read(file) for file in files]
+    contents = [_read(file, encoding) for file in files]
     if isinstance(contents[0], np.ndarray):
         return keys_in_memory(np.concatenate(contents))
     return keys_in_memory(line.strip() for lines in contents for line in lines)
 
 
-def _read(file: StoredFile) -> Any:
+def _read(file: StoredFile, encoding: str | None) -> Any:
     with file.open() as local:
         local.seek(0)
         data = local.read()
     if not (data.startswith(b"\x93NUMPY") or file.name.lower().endswith(".npy")):
-        return filled_lines(decode_text(data, file.shown))
+        return filled_lines(decode_file(data, file.shown, encoding))
     try:
         array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False).ravel()
     except Exception as error:  # A damaged header raises errors of every type.

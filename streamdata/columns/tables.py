@@ -11,7 +11,7 @@ import duckdb
 
 from streamdata.columns.engine import Engine, cause_of, literal, quoted
 from streamdata.errors import ConfigError, ShardError, warn
-from streamdata.formats.text import decode_text
+from streamdata.formats.text import decode_file
 from streamdata.storage.stored_file import StoredFile
 
 LARGEST_TO_RECODE = 4 << 30
@@ -31,7 +31,7 @@ class TableView:
     has_text_keys: bool  # Whether its keys are text only because the file has no types.
 
 
-def open_table(engine: Engine, files: Sequence[StoredFile], keys: Sequence[str]) -> TableView:
+def open_table(engine: Engine, files: Sequence[StoredFile], keys: Sequence[str], encoding: str | None) -> TableView:
     """The format is told by a file's content. Several files are matched up by their columns' names."""
     shown = files[0].shown if len(files) == 1 else f"{files[0].shown} and {len(files) - 1:,} more"
     paths = [_local_copy(file, engine.scratch / f"table-{number}") for number, file in enumerate(files)]
@@ -43,6 +43,7 @@ def open_table(engine: Engine, files: Sequence[StoredFile], keys: Sequence[str])
         selects.append(f"SELECT * FROM read_parquet([{listed}], union_by_name=true, hive_partitioning=false)")
     for number, (file, path) in enumerate(zip(files, paths)):
         if path not in parquet:
+            _recode_unless_utf8(path, file.shown, encoding)
             has_text_keys |= _load_text(engine, path, file.shown, keys, f"text_{number}")
             selects.append(_select_from_text(engine, f"text_{number}", file.shown, keys))
     try:
@@ -93,7 +94,6 @@ def _head(path: Path, size: int) -> bytes:
 
 def _load_text(engine: Engine, path: Path, shown: str, keys: Sequence[str], name: str) -> bool:
     """Loads CSV, TSV or JSON lines into a table. Returns whether the file has no types."""
-    _recode_unless_utf8(path, shown)
     head = _head(path, _HEAD_BYTES).decode("utf-8", "ignore")
     if head.startswith("PK\3\4"):
         raise ConfigError(f"{shown} is a zip file or a workbook, not a table.", "Save it as CSV or Parquet.")
@@ -138,20 +138,20 @@ def _tidy_lines(path: Path) -> None:
     tidy.replace(path)
 
 
-def _recode_unless_utf8(path: Path, shown: str) -> None:
+def _recode_unless_utf8(path: Path, shown: str, encoding: str | None) -> None:
     """DuckDB takes UTF-8, and without a byte order mark. `path` is our own link or copy, and is replaced."""
     try:
         with open(path, encoding="utf-8", newline="") as file:
             has_mark = file.read(1) == "\ufeff"
             while file.read(1 << 24):
                 pass
-        if not has_mark:
+        if not (has_mark or encoding):
             return
     except UnicodeDecodeError:
         pass
     if path.stat().st_size > LARGEST_TO_RECODE:
         raise ConfigError(f"{shown} is not plain UTF-8, and past the limit of 4 GiB for that.", "Save it as Parquet.")
-    text = decode_text(path.read_bytes(), shown)
+    text = decode_file(path.read_bytes(), shown, encoding)
     path.unlink()
     path.write_bytes(text.encode())
 

@@ -87,7 +87,9 @@ def column(blend: Blend, name: str) -> "pa.Array":
     return values.combine_chunks().take(rows)
 
 
-def join(blend: Blend, files: Sequence[StoredFile], on: Mapping[str, str], missing: str, prefix: str) -> Blend:
+def join(
+    blend: Blend, files: Sequence[StoredFile], on: Mapping[str, str], missing: str, prefix: str, encoding: str | None
+) -> Blend:
     from streamdata.formats import arrow
 
     in_use = [_InUse(source) for source in blend.sources]
@@ -101,10 +103,10 @@ def join(blend: Blend, files: Sequence[StoredFile], on: Mapping[str, str], missi
 
         for source in filter(len, blend.sources):
             _require_columns(source, on)
-        write_join(out, shards, files, on, check_names)
+        write_join(out, shards, files, on, check_names, encoding)
 
     tables = map_over(files[0].folder, lambda file: (file.folder.identify(file.name), file.stamp), files)
-    path = derived_path("join", [used.version() for used in in_use], tables, list(on.items()))
+    path = derived_path("join", [used.version() for used in in_use], tables, list(on.items()), encoding)
     their_columns = arrow.open_file(derive(path, write)).schema.names[1:]
     check_names(their_columns)
 

@@ -21,6 +21,7 @@ from streamdata.discovery.catalog import PathLike
 from streamdata.discovery.files import find_files
 from streamdata.errors import DataError, MissingFieldError, SampleError, suggest
 from streamdata.formats.sources import NAMED_SOURCES
+from streamdata.formats.text import EncodingError, checked_encoding
 from streamdata.order.hashing import Ints
 from streamdata.redaction import redacting_errors
 from streamdata.storage.cache import Cache
@@ -64,7 +65,8 @@ class Dataset:
     def __getitem__(self, index: int | slice) -> "dict[str, Any] | Dataset":
         """Every field that a sample has, by the names that `Loader` takes; or the dataset of a slice.
 
-        The image is an RGB PIL image. Raises `SampleError` if it cannot be decoded.
+        The image is an RGB PIL image. Raises `SampleError` if it cannot be decoded, or if the caption is in
+        another encoding.
         """
         if isinstance(index, slice):
             _refuse_moved_indices(self._blend)
@@ -90,24 +92,27 @@ class Dataset:
         return with_blend(self, self._blend.select(as_positions(indices, len(self))))
 
     @redacting_errors()
-    def select_keys(self, keys: Iterable[Any] | PathLike, *, column: str | None = None) -> "Dataset":
+    def select_keys(
+        self, keys: Iterable[Any] | PathLike, *, column: str | None = None, encoding: str | None = None
+    ) -> "Dataset":
         """The samples that `keys` name, in dataset order. A mix keeps its weights or repeats.
 
         Without `column`, a key is a sample's whole key, its key relative to the root, or its stem. With it,
         the keys are values of that column. They may then also be in a file or at a URL: a `.npy` array,
         a key on each line, or a table that has the column. In DataComp's array of uids, one that is
-        listed twice is seen twice.
+        listed twice is seen twice. `encoding` is that of a text file, if it is not UTF-8.
 
         Raises `DataError` if no key matches, or if one without `column` fits samples of several shards.
         """
+        encoding = checked_encoding(encoding)
         if column is None:
             return with_blend(self, Blend(select_keys(self._blend.sources, keys), self._blend.shares))
         from streamdata.columns import key_lists
 
         if isinstance(keys, str | os.PathLike):
             files = find_files([os.fspath(keys)], {}, self._cache())
-            version: object = [(file.folder.identify(file.name), file.stamp) for file in files]
-            read_keys = partial(key_lists.keys_in_files, files, column)
+            version: object = [(file.folder.identify(file.name), file.stamp, encoding) for file in files]
+            read_keys = partial(key_lists.keys_in_files, files, column, encoding)
         else:
             wanted = key_lists.keys_in_memory(keys)
             version = key_lists.version_of(wanted)
@@ -142,6 +147,7 @@ class Dataset:
         *,
         missing: str = "error",
         prefix: str = "",
+        encoding: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """The same samples, with the columns of the table's row that has each one's key.
@@ -151,6 +157,7 @@ class Dataset:
             on: The column that both have, or `{ours: theirs}`.
             missing: For a sample without a row: "error", "drop", or "keep" it with empty columns.
             prefix: Goes before the name of each new column.
+            encoding: That of a CSV, TSV or JSONL file, such as "cp1252", if it is not UTF-8.
             storage_options: For a table behind a URL.
 
         Raises:
@@ -158,12 +165,13 @@ class Dataset:
         """
         if missing not in curation.MISSING_RULES:
             raise ValueError(f"missing cannot be {missing!r}. {suggest(str(missing), curation.MISSING_RULES)}")
+        encoding = checked_encoding(encoding)
         keys = {on: on} if isinstance(on, str) else on
         if not isinstance(keys, Mapping) or not keys:
             raise TypeError(f"on is the name of a column, or {{ours: theirs}}, not {on!r}.")
         paths = [table] if isinstance(table, str | os.PathLike) else table
         files = find_files([os.fspath(path) for path in paths], storage_options or {}, self._cache())
-        return with_blend(self, curation.join(self._blend, files, keys, missing, prefix))
+        return with_blend(self, curation.join(self._blend, files, keys, missing, prefix, encoding))
 
     @redacting_errors()
     def save(self, path: PathLike) -> None:
@@ -295,7 +303,9 @@ def _read_whole_sample(blend: Blend, samples: Ints) -> dict[str, Any]:
         try:
             item[source] = record.decoded_value(0, source)
         except SampleError as error:
-            if source == "image" and not isinstance(error, MissingFieldError):
+            has_bad_image = source == "image" and not isinstance(error, MissingFieldError)
+            has_bad_caption = source == "text" and isinstance(error, EncodingError)
+            if has_bad_image or has_bad_caption:
                 raise SampleError(f"{entry.key} is bad: {error}.") from None
     return item
 

@@ -21,6 +21,7 @@ from streamdata.discovery.registry import Mix, RegistryEntry
 from streamdata.discovery.side_files import CLASS_NAMES, TEMPLATES, SideFiles
 from streamdata.discovery.skip_list import SkipList, Skips
 from streamdata.errors import ConfigError, warn
+from streamdata.formats.text import checked_encoding
 from streamdata.redaction import redacting_errors
 from streamdata.shards import version_1
 from streamdata.shards.bound import BoundShard
@@ -42,6 +43,7 @@ def open_dataset(
     image: str | bool | None = None,
     text: str | None = None,
     label: str | None = None,
+    encoding: str | None = None,
     registry: PathLike | None = None,
     skip_shards: Skips = (),
     storage_options: Mapping[str, Any] | None = None,
@@ -62,6 +64,8 @@ def open_dataset(
             group of members is a sample, with an image or without.
         text: Where the caption is, such as ".json:title.en", or a column.
         label: Where the label is, such as ".cls".
+        encoding: That of the captions, JSON members and class names, such as "cp1252". By default it is UTF-8.
+            A text that begins with a byte order mark is read as the mark says.
         registry: A YAML file of further entries; by default `STREAMDATA_REGISTRY`.
         skip_shards: Damaged or missing shards. They keep their positions, so that saved states
             still load, and their samples are treated as bad. A mapping also gives each one's count.
@@ -80,6 +84,7 @@ def open_dataset(
         value = overrides[name]
         if not (value is None or isinstance(value, str) or (name == "image" and value is False)):
             raise TypeError(f"{name} names a member, such as '.json:a.b', and cannot be {value!r}.")
+    overrides["encoding"] = checked_encoding(encoding)
     opener = _Opener(
         Catalog(root, registry, storage_options),
         {name: value for name, value in overrides.items() if value is not None},
@@ -152,7 +157,10 @@ class _Opener:
             folder = find_folder(run.folder, nearby, catalog.root, run.names, catalog.storage_options)
             places = entry.places.over(run.places)
             alike = RegistryEntry(
-                image=places.image if run.needs_image else False, text=places.text, label=places.label
+                image=places.image if run.needs_image else False,
+                text=places.text,
+                label=places.label,
+                encoding=places.encoding,
             )
             [source] = blend_of(self._open_location(Location(folder, run.names), alike, is_only)).sources
             if run.grouping == version_1.VERSION:
@@ -168,7 +176,12 @@ class _Opener:
             tables = [join(self.catalog.root, table) for table in one.table]
             options = self.catalog.storage_options
             dataset = dataset.join(
-                tables, dict(one.on), missing=one.missing, prefix=one.prefix, storage_options=options
+                tables,
+                dict(one.on),
+                missing=one.missing,
+                prefix=one.prefix,
+                encoding=one.encoding,
+                storage_options=options,
             )
         return dataset.where(entry.where) if entry.where else dataset
 
@@ -183,15 +196,17 @@ class _Opener:
                 if skips:
                     shards.append(found.skipped_shard(name, rule, self.cache, self.skip_list.count_of(skips)))
                 else:
-                    shards.append(found.shard(name, rule, self.cache))
+                    shards.append(found.shard(name, rule, self.cache, entry.encoding))
         count_samples(found.folder, shards, found.account)
         self.account.add(found.account)
 
         places = entry.places
         source = Source([BoundShard.of(shard, found.places(shard.file.name, places)) for shard in shards])
         side_files = _where_class_names_are(found)
-        classes = side_files.lines(CLASS_NAMES) or next(filter(None, (shard.class_names for shard in shards)), None)
-        return Dataset(Blend([source]), classes, side_files.lines(TEMPLATES))
+        classes = side_files.lines(CLASS_NAMES, entry.encoding)
+        if not classes:
+            classes = next(filter(None, (shard.class_names for shard in shards)), None)
+        return Dataset(Blend([source]), classes, side_files.lines(TEMPLATES, entry.encoding))
 
 
 @contextmanager

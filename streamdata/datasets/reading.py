@@ -64,7 +64,7 @@ class Record:
             bound, row = self.row
             column = bound.column_for(source)
             if column:
-                return convert(source, bound.value(column, row), self.key)
+                return convert(source, bound.value(column, row), self.key, bound.places.encoding)
         raise MissingFieldError(source)
 
 

@@ -103,7 +103,7 @@ def _describe_source(source: Source, path: Path, sections: _Sections) -> dict[st
         run = {
             "folder": folder,
             "from_subset": None if is_remote else os.path.relpath(folder, path.parent),
-            "places": places,
+            "places": places if places.encoding else places[:3],
             "needs_image": needs_image,
             "grouping": grouping,
             "shards": [(shard.file.name, shard.count, shard.index.fingerprint) for shard in shards],

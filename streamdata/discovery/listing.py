@@ -56,7 +56,7 @@ class ShardListing:
         self._check_present(name)
         return StoredFile(self.folder, name, cache, (self.listing or {}).get(name))
 
-    def shard(self, name: str, rule: SampleRule, cache: Cache) -> Shard:
+    def shard(self, name: str, rule: SampleRule, cache: Cache, encoding: str | None = None) -> Shard:
         """A tar shard still has to be counted. A file with another name is known by its content."""
         file = self.file(name, cache)
         if PARQUET_NAME.fullmatch(name):
@@ -69,7 +69,7 @@ class ShardListing:
                     return FfcvShard(file)
         stored = self.side_files.stored.get(name)
         claim = self.side_files.claims.get(name)
-        return TarShard(TarIndex(file, rule, stored, claim), self._beside(name, cache))
+        return TarShard(TarIndex(file, rule, stored, claim), self._beside(name, cache), encoding)
 
     def skipped_shard(self, name: str, rule: SampleRule, cache: Cache, count: int | None) -> Shard:
         """Without a `count` from the user, it has the one that an index or a side file remembers."""

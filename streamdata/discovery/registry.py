@@ -11,7 +11,7 @@ import yaml
 
 from streamdata.errors import ConfigError, NotFoundError, suggest
 from streamdata.formats.sources import Places
-from streamdata.formats.text import decode_text
+from streamdata.formats.text import checked_encoding, decode_file
 from streamdata.shards.table import SampleRule
 
 VERSION = 1
@@ -37,6 +37,7 @@ class Join:
     on: tuple[tuple[str, str], ...]
     missing: str = "error"
     prefix: str = ""
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class RegistryEntry:
     image: str | bool | None = None  # False for data that has none.
     text: str | None = None
     label: str | None = None
+    encoding: str | None = None
     mix: Mix | None = None
     join: tuple[Join, ...] | None = None
     where: str | None = None
@@ -61,7 +63,7 @@ class RegistryEntry:
 
     @property
     def places(self) -> Places:
-        return Places(self.image if isinstance(self.image, str) else None, self.text, self.label)
+        return Places(self.image if isinstance(self.image, str) else None, self.text, self.label, self.encoding)
 
     @property
     def rule(self) -> SampleRule:
@@ -86,7 +88,11 @@ def load_registry(path: str | os.PathLike[str] | None = None) -> dict[str, Regis
             ) from None
         if len(data) > LARGEST_FILE:
             raise ConfigError(f"{path} is past the limit of {LARGEST_FILE >> 20} MiB.", "Name shards by a range.")
-        _add(entries, decode_text(data, str(path)), str(path))
+        try:
+            text = decode_file(data, str(path))
+        except ConfigError as error:
+            raise ConfigError(error.problem, "Save the registry as UTF-8. encoding= is only for the data.") from None
+        _add(entries, text, str(path))
     return entries
 
 
@@ -166,6 +172,13 @@ def _image(value: Any, where: str) -> str | bool:
     return False if text.lower() in ("false", "no") else text
 
 
+def _encoding(value: Any, where: str) -> str | None:
+    try:
+        return checked_encoding(None if value is None else _text(value, where))
+    except ValueError as error:
+        raise ConfigError(f"{where}: {error}") from None
+
+
 def _length(value: Any, where: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}|[0-9]{1,3}([,_ ][0-9]{3}){1,5}", _text(value, where)):
         raise ConfigError(f"{where} should be a whole number, not {value!r}.")
@@ -206,7 +219,15 @@ def _join(value: Any, where: str) -> Join:
         on=tuple((str(ours), _text(theirs, f"{where}.on")) for ours, theirs in on.items()),
         missing=missing,
         prefix=_text(keys.get("prefix") or "", f"{where}.prefix"),
+        encoding=_encoding(keys.get("encoding"), f"{where}.encoding"),
     )
 
 
-_READERS: dict[str, Any] = {"shards": _texts, "length": _length, "image": _image, "join": _joins, "mix": _mix}
+_READERS: dict[str, Any] = {
+    "shards": _texts,
+    "length": _length,
+    "image": _image,
+    "encoding": _encoding,
+    "join": _joins,
+    "mix": _mix,
+}

@@ -11,7 +11,7 @@ import yaml
 from streamdata.discovery import known_counts
 from streamdata.errors import ConfigError, warn
 from streamdata.formats.extensions import shard_stem
-from streamdata.formats.text import decode_text, filled_lines
+from streamdata.formats.text import decode_file, decode_text, filled_lines
 from streamdata.shards.counting import map_over
 from streamdata.shards.stored_index import FILE_NAME, StoredIndex
 from streamdata.shards.tar_index import Claim
@@ -124,9 +124,12 @@ class SideFiles:
     def _read_successes(self, names: Sequence[str]) -> list[int | None]:
         return map_over(self._folder, lambda name: _count(self._document(name).get("successes")), names)
 
-    def lines(self, name: str) -> list[str] | None:
-        text = self._text(name)
-        return None if text is None else [line.strip() for line in filled_lines(text)]
+    def lines(self, name: str, encoding: str | None = None) -> list[str] | None:
+        data = self._content(name)
+        if data is None:
+            return None
+        text = decode_file(data, self._folder.show(name), encoding)
+        return [line.strip() for line in filled_lines(text)]
 
     def _read_index(self, name: str) -> None:
         if self._listing is None or name in self._listing:
@@ -187,8 +190,11 @@ class SideFiles:
 
     def _document(self, name: str, *, needed: bool = False) -> dict[str, Any]:
         """A JSON object. One that only saves a scan is passed over if it is malformed."""
+        data = self._content(name)
+        if data is None:
+            return {}
         try:
-            document = json.loads(text) if (text := self._text(name)) is not None else {}
+            document = json.loads(decode_text(data))
         except (ValueError, RecursionError) as error:
             problem = f"{self._folder.show(name)} is not valid JSON: {error}."
             if needed:
@@ -197,10 +203,10 @@ class SideFiles:
             return {}
         return document if isinstance(document, dict) else {}
 
-    def _text(self, name: str) -> str | None:
+    def _content(self, name: str) -> bytes | None:
         return self._fetched[name] if name in self._fetched else self._fetch(name)
 
-    def _fetch(self, name: str) -> str | None:
+    def _fetch(self, name: str) -> bytes | None:
         if self._listing is not None and name not in self._listing:
             return None
         shown, data = self._folder.show(name), bytearray()
@@ -213,7 +219,7 @@ class SideFiles:
             if self._listing is None:
                 return None
             raise  # It is there, and may be all that tells of a missing shard.
-        return decode_text(bytes(data), shown)
+        return bytes(data)
 
 
 def _count(value: Any) -> int | None:

@@ -16,7 +16,7 @@ from streamdata.export.pictures import Picture, is_image, stem_of
 from streamdata.export.splits import choose_split, name_splits
 from streamdata.export.tables import read_pictures
 from streamdata.formats.extensions import CAPTION_EXTENSIONS
-from streamdata.formats.text import decode_text
+from streamdata.formats.text import decode_file
 
 _TABLE_EXTENSIONS = (".csv", ".tsv", ".jsonl", ".ndjson")
 
@@ -34,24 +34,27 @@ class Collection:
     pictures: list[Picture]
     account: Account
     classes: list[str] | None = None
+    encoding: str | None = None  # That of the pictures' JSON files.
 
 
-def collect_table(table: Path, images: Path | None, columns: Columns, split: str | None) -> Collection:
+def collect_table(
+    table: Path, images: Path | None, columns: Columns, split: str | None, encoding: str | None
+) -> Collection:
     if not table.is_file():
         raise NotFoundError(f"There is no file or folder {table}.", "Check the path. The source must be local.")
     account = Account(str(table))
     images = images or _images_folder_of(table)
-    pictures = read_pictures(table, images, columns, account)
+    pictures = read_pictures(table, images, columns, account, encoding)
     name_splits(pictures)
     return Collection(images, choose_split(pictures, split, account), account)
 
 
 def collect_folder(
-    root: Path, columns: Columns, *, split: str | None, class_level: int | None, skip_unread: bool
+    root: Path, columns: Columns, *, split: str | None, class_level: int | None, skip_unread: bool, encoding: str | None
 ) -> Collection:
     """Takes captions from files beside the images, or else from tables. Without captions, folders are classes."""
     account = Account(str(root))
-    files = _FolderFiles(root, account)
+    files = _FolderFiles(root, account, encoding)
     files.read_caption_files()
     if not files.has_captions() and class_level is None:
         files.read_tables(columns)
@@ -60,7 +63,7 @@ def collect_folder(
 
     pictures = list(files.pictures.values())
     name_splits(pictures)
-    collection = Collection(root, choose_split(pictures, split, account), account)
+    collection = Collection(root, choose_split(pictures, split, account), account, encoding=encoding)
     if class_level is None and not files.has_captions():
         class_level = 0
         if not files.is_from_img2dataset:
@@ -76,8 +79,9 @@ def collect_folder(
 class _FolderFiles:
     """The files of a folder, which move from `unused` to the pictures that they belong to."""
 
-    def __init__(self, root: Path, account: Account) -> None:
+    def __init__(self, root: Path, account: Account, encoding: str | None) -> None:
         self._root = root
+        self._encoding = encoding
         self._account = account
         names = list_files(root, account)
         self.pictures = {name: Picture(name) for name in names if is_image(name)}
@@ -90,7 +94,7 @@ class _FolderFiles:
     def read_caption_files(self) -> None:
         for picture, name in self._take_files_beside(CAPTION_EXTENSIONS, "caption files"):
             path = self._root / name
-            text = decode_text(path.read_bytes(), str(path), once_for=f"cp1252 {self._root}")
+            text = decode_file(path.read_bytes(), str(path), self._encoding)
             picture.captions = [text.replace("\r\n", "\n").rstrip("\n")]
 
     def find_json_files(self) -> None:
@@ -122,7 +126,7 @@ class _FolderFiles:
                 continue
             rows = Account(table)
             try:
-                listed = read_pictures(self._root / table, (self._root / table).parent, columns, rows)
+                listed = read_pictures(self._root / table, (self._root / table).parent, columns, rows, self._encoding)
             except NoColumns:
                 continue
             for picture in listed:

@@ -16,6 +16,7 @@ from streamdata.errors import DataError, StorageError
 from streamdata.export.collection import Collection
 from streamdata.export.parallel import chunked
 from streamdata.export.pictures import Picture, is_image
+from streamdata.formats.text import decode_file
 from streamdata.order.hashing import Purpose, hash_words
 from streamdata.order.permutation import permute
 from streamdata.storage import partials
@@ -129,7 +130,8 @@ def _members(collection: Collection, picture: Picture, as_lists: bool) -> dict[s
     elif picture.captions:
         members["txt"] = picture.captions[0].encode(errors="replace")
     if picture.json_file:
-        members["json"] = (collection.images / picture.json_file).read_bytes()
+        path = collection.images / picture.json_file
+        members["json"] = decode_file(path.read_bytes(), str(path), collection.encoding).encode()
     return members
 
 

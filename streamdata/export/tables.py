@@ -20,7 +20,7 @@ from streamdata.export.caption_table import (
     read_table,
 )
 from streamdata.export.pictures import Picture, is_image
-from streamdata.formats.text import decode_text
+from streamdata.formats.text import decode_file
 
 LARGEST_TABLE = 4 << 30
 
@@ -28,12 +28,12 @@ _SPLIT_COLUMNS = ("split", "set", "subset", "partition", "stage", "phase")
 _NO_CAPTION = Reason("rows without a caption", Harm.NONE)
 
 
-def read_pictures(table: Path, images: Path, columns: Columns, account: Account) -> list[Picture]:
+def read_pictures(table: Path, images: Path, columns: Columns, account: Account, encoding: str | None) -> list[Picture]:
     """Returns the pictures that a file lists, whose paths are relative to `images`.
 
     An image on several rows is one picture with several captions.
     """
-    rows = list(_rows_of(table, columns))
+    rows = list(_rows_of(table, columns, encoding))
     if rows and not any(_has_caption(row) for row in rows):
         raise no_columns(str(table), columns)
     image_columns = _image_columns(rows, images)
@@ -103,10 +103,10 @@ def _add_images(picture: Picture, column: str, cell: Any, table: Path) -> None:
             )
 
 
-def _rows_of(table: Path, columns: Columns) -> Iterable[TableRow]:
+def _rows_of(table: Path, columns: Columns, encoding: str | None) -> Iterable[TableRow]:
     if table.stat().st_size > LARGEST_TABLE:
         raise ConfigError(f"{table} is past the limit of {LARGEST_TABLE >> 30} GiB.", "Pack it in parts.")
-    text = decode_text(table.read_bytes(), str(table))
+    text = decode_file(table.read_bytes(), str(table), encoding)
     if table.suffix.lower() == ".json":
         return _rows_of_json(text, table, columns)
     if table.suffix.lower() in (".jsonl", ".ndjson"):

@@ -15,7 +15,7 @@ from PIL import Image
 from streamdata.errors import SampleError
 from streamdata.formats.extensions import CAPTION_EXTENSIONS, IMAGE_EXTENSIONS, kind_of
 from streamdata.formats.images import StoredImage, decode_image
-from streamdata.formats.text import decode_text
+from streamdata.formats.text import EncodingError, codec_for, decode_text
 
 # Takes a member's bytes, and the sample's key for warnings. Raises `SampleError` if they make no sense.
 Decoder = Callable[[Any, str], Any]
@@ -42,11 +42,13 @@ class EncodedImage:
         return EncodedImage, (self.stored, self.keep_mode)
 
 
-def decoder_for(extension: str) -> Decoder:
+def decoder_for(extension: str, encoding: str | None = None) -> Decoder:
     """An extension that we do not know gives the member's bytes as they are."""
     decoder = DECODERS.get(kind_of(extension))
     if decoder is None:
         return as_bytes
+    if encoding and decoder in (as_text, as_json):
+        decoder = partial(decoder, encoding=encoding)
     return inflating(decoder, extension)
 
 
@@ -65,12 +67,14 @@ def as_image(data: memoryview, key: str) -> EncodedImage:
     return EncodedImage(data, keep_mode=True)
 
 
-def as_text(data: bytes | memoryview, key: str) -> str:
+def as_text(data: bytes | memoryview, key: str, encoding: str | None = None) -> str:
     try:
-        return str(data, "utf-8").removeprefix("\ufeff")
-    except UnicodeDecodeError:
-        dataset = key.partition(".tar")[0].rpartition("/")[0]
-        return decode_text(data, f"The caption of {key}", once_for=f"cp1252 {dataset}")
+        return decode_text(data, encoding)
+    except UnicodeError:
+        raise EncodingError(
+            f"its text is not {codec_for(data, encoding).upper()}; name the data's encoding, as with encoding='cp1252' "
+            "in open_dataset, `encoding` in the registry, or --encoding"
+        ) from None
 
 
 def as_class(data: memoryview, key: str) -> int:
@@ -87,8 +91,8 @@ def as_label(value: Any) -> int:
     raise SampleError(f"its label is not a whole number: {value!r:.60}")
 
 
-def as_json(data: bytes | memoryview, key: str) -> Any:
-    text = as_text(data, key)
+def as_json(data: bytes | memoryview, key: str, encoding: str | None = None) -> Any:
+    text = as_text(data, key, encoding)
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:

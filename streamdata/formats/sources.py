@@ -29,17 +29,21 @@ _USUAL_JSON_KEYS = {"text": ("caption", "text", "txt"), "label": ("label",)}
 
 
 class Places(NamedTuple):
-    """Where a dataset keeps its named sources, if not in the usual members: `.ext`, `.json:a.b` or a column."""
+    """Where a dataset keeps its named sources, if not in the usual members: `.ext`, `.json:a.b` or a column.
+
+    `encoding` is that of its captions and JSON members, if it is not UTF-8.
+    """
 
     image: str | None = None
     text: str | None = None
     label: str | None = None
+    encoding: str | None = None
 
     def of(self, source: str) -> str | None:
         return getattr(self, source.removesuffix("s"))
 
     def over(self, usual: "Places") -> "Places":
-        return Places(self.image or usual.image, self.text or usual.text, self.label or usual.label)
+        return Places(*(own or other for own, other in zip(self, usual)))
 
 
 class Decoded(NamedTuple):
@@ -80,7 +84,7 @@ def look_up(sources: tuple[FieldSource, ...], members: tuple[str, ...], places: 
     return Lookup(tuple(to_read), tuple(readers))
 
 
-def convert(source: str, value: Any, key: str = "") -> Any:
+def convert(source: str, value: Any, key: str = "", encoding: str | None = None) -> Any:
     """A value from JSON, a column or a typed member, as the source that it stands for."""
     if value is None:
         raise MissingFieldError(source)
@@ -92,7 +96,7 @@ def convert(source: str, value: Any, key: str = "") -> Any:
         raise MissingFieldError(source)
     if source == "label":
         return decoders.as_label(value)
-    captions = _captions_in(value, key)
+    captions = _captions_in(value, key, encoding)
     if source == "texts":
         return [caption for caption in captions if caption.strip()]
     return captions[0]
@@ -112,11 +116,11 @@ def _find(source: FieldSource, members: tuple[str, ...], places: Places) -> tupl
     if member is None:
         return None
     if not members[member].startswith("."):
-        return member, partial(_from_typed, name, path)
+        return member, partial(_from_typed, name, path, places.encoding)
     if path:
-        return member, decoders.inflating(partial(_from_json, name, (path,)), members[member])
+        return member, decoders.inflating(partial(_from_json, name, (path,), places.encoding), members[member])
     if isinstance(source, Decoded) or extension.lower().endswith(".json"):
-        return member, decoders.decoder_for(members[member])
+        return member, decoders.decoder_for(members[member], places.encoding)
     return member, decoders.as_bytes
 
 
@@ -134,14 +138,18 @@ def _find_named(source: str, members: tuple[str, ...], places: Places) -> tuple[
 
     name = members[member]
     if not name.startswith("."):
-        return member, partial(_from_typed, source, path)
+        return member, partial(_from_typed, source, path, places.encoding)
     decoder: Decoder
     if kind == "image":
         decoder = _as_image
     elif kind_of(name) == ".json":
-        decoder = partial(_from_json, source, (path,) if path else _USUAL_JSON_KEYS[kind])
+        decoder = partial(_from_json, source, (path,) if path else _USUAL_JSON_KEYS[kind], places.encoding)
+    elif source == "label":
+        decoder = decoders.as_class
+    elif source == "texts":
+        decoder = partial(_as_lines, places.encoding)
     else:
-        decoder = {"text": decoders.as_text, "texts": _as_lines, "label": decoders.as_class}[source]
+        decoder = decoders.decoder_for(".txt", places.encoding)
     return member, decoders.inflating(decoder, name)
 
 
@@ -177,12 +185,12 @@ def _as_image(data: Any, key: str = "") -> EncodedImage:
     return EncodedImage(data)
 
 
-def _as_lines(data: memoryview, key: str) -> list[str]:
-    return filled_lines(decoders.as_text(data, key))
+def _as_lines(encoding: str | None, data: memoryview, key: str) -> list[str]:
+    return filled_lines(decoders.as_text(data, key, encoding))
 
 
-def _from_json(source: str, paths: tuple[str, ...], data: memoryview, key: str) -> Any:
-    document = decoders.as_json(data, key)
+def _from_json(source: str, paths: tuple[str, ...], encoding: str | None, data: memoryview, key: str) -> Any:
+    document = decoders.as_json(data, key, encoding)
     for path in paths:
         value = _follow(document, path)
         if value is not None:
@@ -190,10 +198,10 @@ def _from_json(source: str, paths: tuple[str, ...], data: memoryview, key: str) 
     raise MissingFieldError(source)
 
 
-def _from_typed(source: str, path: str, value: Any, key: str) -> Any:
+def _from_typed(source: str, path: str, encoding: str | None, value: Any, key: str) -> Any:
     if path:
         value = _follow(value, path)
-    return convert(source, value, key)
+    return convert(source, value, key, encoding)
 
 
 def _follow(document: Any, path: str) -> Any:
@@ -207,11 +215,11 @@ def _follow(document: Any, path: str) -> Any:
     return document
 
 
-def _captions_in(value: Any, key: str) -> list[str]:
+def _captions_in(value: Any, key: str, encoding: str | None) -> list[str]:
     captions = []
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, bytes):
-            captions.append(decoders.as_text(item, key))
+            captions.append(decoders.as_text(item, key, encoding))
         elif isinstance(item, str):
             captions.append(item)
         else:

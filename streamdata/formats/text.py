@@ -1,27 +1,77 @@
-"""Text as editors, spreadsheets and crawlers save it."""
+"""From bytes to text. Text is in the encoding that its byte order mark names, or the user does, or else in UTF-8.
+
+No encoding is guessed, since a wrong guess gives plausible text and no error.
+"""
 
 import codecs
 import re
 
-from streamdata.errors import warn
+from streamdata.errors import ConfigError, SampleError
 
-# After a byte order mark's own. Latin-1 takes the five bytes that Python's cp1252 refuses.
-_ENCODINGS = ["utf-8", "cp1252", "latin-1"]
-_EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # The library misreads a mark alone.
+MARK = "\ufeff"
+
+# The mark of UTF-32 begins with that of UTF-16, so it comes first.
+_CODEC_OF_MARK = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_MARKS = tuple(_CODEC_OF_MARK)
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
-def decode_text(data: bytes | memoryview, shown: str, *, once_for: str | None = None) -> str:
-    """What a byte order mark says, else UTF-8, else cp1252 with a warning. The mark is dropped."""
-    from bs4.dammit import UnicodeDammit  # Imported here, since most data needs none of this.
+class EncodingError(SampleError):
+    """A sample's text is not in the encoding that it was read with."""
 
-    if data in _EMPTY:
-        return ""
-    decoded = UnicodeDammit(bytes(data), user_encodings=_ENCODINGS)
-    if decoded.original_encoding in _ENCODINGS[1:]:
-        others = ", as are any others like it" if once_for else ""
-        warn(f"{shown} is not UTF-8, so it is read as cp1252{others}.", once_for=once_for)
-    return decoded.unicode_markup or ""
+
+def checked_encoding(encoding: str | None) -> str | None:
+    """Returns Python's own name for an encoding. Raises `ValueError` if it knows no such encoding of text."""
+    if encoding is None:
+        return None
+    try:
+        "a".encode(encoding)
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(
+            f"There is no encoding {encoding!r}. Name one such as 'cp1252', 'shift_jis' or 'gbk'."
+        ) from None
+    return codecs.lookup(encoding).name
+
+
+def codec_for(data: bytes | memoryview, encoding: str | None) -> str:
+    """Returns the codec for a text that begins with `data`. The codec decodes a byte order mark to `MARK`."""
+    start = bytes(data[:4])
+    if start.startswith(_MARKS):
+        return next(codec for mark, codec in _CODEC_OF_MARK.items() if start.startswith(mark))
+    return encoding or "utf-8"
+
+
+def decode_text(data: bytes | memoryview, encoding: str | None = None) -> str:
+    """Returns the text without its byte order mark. Raises `UnicodeError` if the bytes are in another encoding."""
+    return str(data, codec_for(data, encoding)).removeprefix(MARK)
+
+
+def decode_file(data: bytes, shown: str, encoding: str | None = None) -> str:
+    """Returns the text of a file. Raises `ConfigError`, with the line, if it is in another encoding."""
+    try:
+        return decode_text(data, encoding)
+    except UnicodeError as error:
+        codec = codec_for(data, encoding)
+        sound_part = data[: getattr(error, "start", 0)].decode(codec, "replace")
+        raise wrong_encoding(shown, 1 + count_line_ends(sound_part), codec) from None
+
+
+def wrong_encoding(shown: str, line: int, codec: str) -> ConfigError:
+    return ConfigError(
+        f"{shown}, line {line:,}, is not {codec.upper()} text.",
+        "Save the file as UTF-8, or name its encoding, such as encoding='cp1252'.",
+        command_remedy="Save the file as UTF-8, or name its encoding, such as --encoding cp1252.",
+    )
+
+
+def count_line_ends(text: str) -> int:
+    return text.count("\n") + text.count("\r") - text.count("\r\n")
 
 
 def filled_lines(text: str) -> list[str]:

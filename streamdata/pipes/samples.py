@@ -132,6 +132,7 @@ def _add_caption_from_column(item: Item, record: Record) -> None:
         with suppress(SampleError):
             caption = replace(record, lookup=lookup).value(0, "text")
             item[f".{column}"] = io.BytesIO(caption.encode())
+            item.places = item.places._replace(encoding=None)
 
 
 def _samples_for(blend: Blend, request: Request) -> Iterator[Ints]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from streamdata.datasets.reading import Record
 from streamdata.formats.sources import Places, look_up
+from streamdata.formats.text import MARK, checked_encoding
 
 
 def apply_transform(
@@ -13,8 +14,11 @@ def apply_transform(
     text_transform: Callable[[str], Any] | None = None,
     *,
     exif_orientation: bool = False,
+    encoding: str | None = None,
 ) -> tuple[Any, Any, str]:
     """An RGB PIL image and a str, each through its transform, and the key.
+
+    `encoding` is that of the caption. By default it is the dataset's, or else UTF-8.
 
     Example:
         >>> item = next(iter(FileOpener(FileLister("data/cc3m/cc3m", "*.tar"), "b").load_from_tar().webdataset()))
@@ -28,7 +32,8 @@ def apply_transform(
     """
     key = item["__key__"]
     extensions = tuple(name for name in item if name.startswith("."))
-    lookup = look_up(("image", "text"), extensions, getattr(item, "places", Places()))
+    places = Places(encoding=checked_encoding(encoding)).over(getattr(item, "places", Places()))
+    lookup = look_up(("image", "text"), extensions, places)
     members = [_bytes_of(item[extensions[member]]) for member in lookup.members]
     record = Record(key, extensions, lookup, members)
     image = record.decoded_value(0, "image", exif_orientation=exif_orientation)
@@ -46,4 +51,6 @@ def _bytes_of(member: Any) -> memoryview:
         if member.seekable():
             member.seek(0)
         member = member.read()
-    return memoryview(member.encode() if isinstance(member, str) else member)
+    if isinstance(member, str):  # An earlier step has decoded it. The mark overrules the dataset's encoding.
+        member = member.removeprefix(MARK).encode("utf-8-sig")
+    return memoryview(member)

@@ -33,6 +33,7 @@ class Shard(ABC):
     """
 
     index: ShardIndex
+    encoding: str | None = None  # That of the JSON members from which its columns may come, if it is not UTF-8.
     is_skipped = False  # Whether the user has given up on it, whatever kind of file it was.
 
     @property

@@ -81,7 +81,12 @@ def _columns_beside(file: StoredFile, stems: pa.Array, names: Sequence[str]) -> 
 def json_columns(shard: Shard) -> pa.Table:
     """All of them, since they cost a read of every sample. So they are cached."""
     path = derived_path(
-        "json", shard.file.folder.identify(shard.file.name), shard.file.stamp, shard.index.rule, shard.index.grouping
+        "json",
+        shard.file.folder.identify(shard.file.name),
+        shard.file.stamp,
+        shard.index.rule,
+        shard.index.grouping,
+        shard.encoding,
     )
     table = arrow.open_file(derive(path, lambda file: arrow.write_table(file, _read_json(shard)))).read_all()
     return table if table.num_columns else arrow.no_columns(shard.count)
@@ -130,7 +135,7 @@ def _documents(shard: Shard, rows: range) -> Iterator[tuple[int, dict[str, Any]]
     spans = []
     for row in rows:
         entry = shard.entry(row)
-        members, [reader] = look_up((".json",), entry.members, Places())
+        members, [reader] = look_up((".json",), entry.members, Places(encoding=shard.encoding))
         if reader:
             with suppress(SampleError):
                 spans += shard.locate(entry, members)

@@ -14,8 +14,9 @@ from streamdata.storage.spans import Span
 class TarShard(Shard):
     index: TarIndex
 
-    def __init__(self, index: TarIndex, beside: ParquetBeside) -> None:
+    def __init__(self, index: TarIndex, beside: ParquetBeside, encoding: str | None = None) -> None:
         self.index = index
+        self.encoding = encoding
         self._beside = beside
 
     @property
@@ -28,7 +29,8 @@ class TarShard(Shard):
         index = self.index
         beside = self._beside.stamp
         stems = index.fingerprint if beside and index.stored else None  # Which spares a request.
-        return stems or self.file.stamp, beside, index.rule, index.grouping
+        version = (stems or self.file.stamp, beside, index.rule, index.grouping)
+        return (version, self.encoding) if self.encoding else version
 
     def entry(self, row: int) -> RowEntry:
         stem, extensions, first_member = self.index.table().sample(row)

@@ -89,8 +89,9 @@ def test_an_ordinary_table_is_read_correctly(data, tmp_path, name):
 
 def test_a_table_that_is_not_utf8_or_has_stray_quotes_is_read(data, tmp_path):
     table = write(tmp_path / "a.tsv", 'Image Path\tbetter\n000001\t"café € \n000002\t5" nails\n'.encode("cp1252"))
-    with pytest.warns(DataWarning, match="cp1252"):
-        joined = data.join(table, on={"stem": "Image Path"}, missing="drop")
+    with pytest.raises(DataError, match=r"(?s)a\.tsv, line 2, is not UTF-8.*encoding="):
+        data.join(table, on={"stem": "Image Path"}, missing="drop")
+    joined = data.join(table, on={"stem": "Image Path"}, missing="drop", encoding="cp1252")
     assert joined.column("better").to_pylist() == ['"café € ', '5" nails']
 
 

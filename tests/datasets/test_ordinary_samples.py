@@ -166,20 +166,6 @@ def test_the_caption_is_found_and_left_untouched(read, shard, members, text, tex
     assert list(Loader(open_dataset(path), 1, fields="texts")) == [[texts]]
 
 
-def test_captions_that_are_not_utf8_are_cp1252_with_one_warning(read, shard):
-    path = shard(("a.jpg", jpeg()), ("a.txt", "café €".encode("cp1252")), ("b.jpg", jpeg()), ("b.txt", b"\x81\xe9"))
-    with pytest.warns(DataWarning, match=r"0\.tar/a is not UTF-8") as caught:
-        assert [text for _, text, _ in read(path)] == ["café €", "\x81é"]
-    assert len(caught) == 1
-
-
-def test_worker_processes_share_that_one_warning(shard):
-    path = shard(*(member for n in range(16) for member in ((f"{n}.jpg", jpeg()), (f"{n}.txt", b"\xe9"))))
-    with pytest.warns(DataWarning, match="not UTF-8") as caught:
-        list(Loader(open_dataset(path), 8, text_transform=str.upper))
-    assert len(caught) == 1
-
-
 def test_a_missing_caption_is_bad_and_none_at_all_is_an_error(read, shard, caplog):
     assert len(read(shard(("a.jpg", jpeg()), ("b.jpg", jpeg()), ("b.json", "[" * 100_000), *samples([1])))) == 1
     assert "it has no text" in caplog.text and "JSON is malformed" in caplog.text
