@@ -8,7 +8,7 @@ from streamdata import DataError, Loader, SampleError, build_datapipe, open_data
 from streamdata.cli.main import main
 from tests.support.shards import jpeg, write, write_tar
 
-CAPTIONS = {"shift_jis": "猫の写真", "gbk": "一只猫", "cp1252": "café €"}
+CAPTIONS = {"shift_jis": "猫の写真", "gbk": "小猫的照片", "cp1252": "café €"}
 
 
 def write_captioned(folder, encoding):
@@ -34,7 +34,7 @@ def test_the_encoding_reaches_workers_subsets_pipes_and_commands(tmp_path, monke
     folder = write_captioned(tmp_path / "data", "gbk")
     open_dataset(folder, encoding="gbk").save(tmp_path / "a.subset")
     loader = Loader(open_dataset(tmp_path / "a.subset"), 1, fields="text", worker_type="process", num_workers=1)
-    assert list(loader) == [["一只猫"]]
+    assert list(loader) == [["小猫的照片"]]
     assert (main(["check", str(folder)]), main(["check", str(folder), "--encoding", "gbk"])) == (1, 0)
 
     write(tmp_path / "new.csv", "stem,better\na,café\n".encode("cp1252"))
@@ -43,7 +43,7 @@ def test_the_encoding_reaches_workers_subsets_pipes_and_commands(tmp_path, monke
         "new: {root: data, encoding: gbk, text: better, join: {table: new.csv, on: stem, encoding: cp1252}}"
     )
     monkeypatch.setenv("STREAMDATA_REGISTRY", str(write(tmp_path / "registry.yaml", registry)))
-    assert [text for _, text, _ in build_datapipe(tmp_path, "old")] == ["一只猫"]
+    assert [text for _, text, _ in build_datapipe(tmp_path, "old")] == ["小猫的照片"]
     assert [text for _, text, _ in build_datapipe(tmp_path, "new")] == ["café"]
 
 
