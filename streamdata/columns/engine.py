@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
@@ -43,9 +43,12 @@ def engine(*, reads_files: bool) -> Iterator[Engine]:
                 "TimeZone = 'UTC'",
                 "Calendar = 'gregorian'",
                 "enable_progress_bar = false",
+                "ieee_floating_point_ops = false",  # So 0 / 0 is empty. NaN would be greater than every number.
                 "python_enable_replacements = false",
             ):
                 connection.sql(f"SET {setting}")
+            with suppress(duckdb.CatalogException):  # Before version 2, DuckDB has no such error.
+                connection.sql("SET error_on_division_by_zero = false")
             if not reads_files:
                 connection.sql("SET enable_external_access = false")
             connection.sql("SET lock_configuration = true")

@@ -5,6 +5,7 @@ It must be one SQL expression over one row, and may call only functions that giv
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -42,6 +43,8 @@ _PARTS = frozenset(
     | {"LAMBDA", "OPERATOR", "TYPE"}
 )
 _SELECT = "SELECT "
+# DuckDB's own would call an empty value neither, and each NaN has become one.
+_TESTS_FOR_NAN = ("isnan(value) AS value IS NULL", "isfinite(value) AS coalesce(system.main.isfinite(value), false)")
 
 
 class Expression:
@@ -58,11 +61,14 @@ class Expression:
         for part in parts:
             self._check(part)
         self.columns = self._columns_in(parts, columns)
+        for macro in _TESTS_FOR_NAN:
+            engine.connection.sql(f"CREATE OR REPLACE TEMPORARY MACRO {macro}")
 
     def rows_that_pass(self, table: pa.Table) -> NDArray[np.int64]:
-        """As in SQL, a row does not pass where an empty value leaves that open."""
+        """As in SQL, a row does not pass where an empty value leaves that open. NaN is empty too."""
         connection = self._engine.connection
-        connection.register("samples", table if table.num_columns else pa.table({"row": pa.nulls(len(table))}))
+        columns = {name: arrow.without_nan(table[name]) for name in table.column_names}
+        connection.register("samples", pa.table(columns or {"row": pa.nulls(len(table))}))
         try:
             result = connection.sql(f"{_SELECT}({self._text}\n) FROM samples").to_arrow_table().column(0)
         except duckdb.Error as error:
@@ -90,7 +96,10 @@ class Expression:
 
     def _syntax_tree(self, text: str) -> dict[str, Any]:
         [(serialized,)] = self._engine.rows(f"SELECT json_serialize_sql({literal(_SELECT + text)})")
-        return json.loads(str(serialized))
+        try:
+            return json.loads(str(serialized))
+        except RecursionError:
+            raise self._error("it is nested too deeply", None, "For a list, use IN (...) or select_keys.") from None
 
     def _place_of_syntax_error(self) -> object:
         """Returns the error's offset in the bytes of the query.
@@ -113,7 +122,7 @@ class Expression:
             raise self._error(f"it calls {name} as a method", place, f"Write {name}({part['schema']}, ...).")
         if name not in _FUNCTIONS:
             known = [function for function in _FUNCTIONS if function.isidentifier()]
-            remedy = "For a share that is the same on every rank, use: hash(stem) % 100 < 10"
+            remedy = "For a share that is the same on every rank, use: ('0x' || left(md5(stem), 8))::BIGINT % 100 < 10"
             raise self._error(
                 f"{name} is not a function that a filter may call",
                 place,
@@ -121,7 +130,9 @@ class Expression:
             )
 
     def _columns_in(self, parts: list[dict[str, Any]], columns: Collection[str]) -> list[str]:
-        by_lower_case = {name.lower(): name for name in columns}  # SQL does not mind the case.
+        by_lower_case = defaultdict(list)  # SQL does not mind the case.
+        for name in columns:
+            by_lower_case[name.lower()].append(name)
         variables: set[str] = set()
         for part in parts:
             if part["class"] == "LAMBDA" and part.get("syntax_type") != "SINGLE_ARROW":
@@ -129,15 +140,18 @@ class Expression:
                     inner["column_names"][0] for inner in _parts_of(part["lhs"]) if "column_names" in inner
                 )
 
-        used = {}
+        used: dict[str, str] = {}
         for part in parts:
             if part["class"] != "COLUMN_REF":
                 continue
             name = part["column_names"][0]
-            if name in columns:
-                used[name.lower()] = name
-            elif name.lower() in by_lower_case:
-                used[name.lower()] = by_lower_case[name.lower()]
+            if name.lower() in by_lower_case:
+                alike = by_lower_case[name.lower()]
+                meant = name if name in alike else alike[0]
+                if used.setdefault(name.lower(), meant) != meant or (name != meant and len(alike) > 1):
+                    problem = f"the columns {' and '.join(alike)} differ only in case, and SQL cannot tell them apart"
+                    remedy = "Spell one of them exactly. To use both, call `where` once for each."
+                    raise self._error(problem, part.get("query_location"), remedy)
             elif name not in variables or name.lower().startswith(("current_", "local")):  # Such as current_date.
                 remedy = f"The columns are {', '.join(columns)}. A text needs 'single quotes'."
                 raise self._error(f"there is no column {name!r}", part.get("query_location"), remedy)

@@ -20,6 +20,7 @@ from streamdata.datasets.subset_file import save_subset
 from streamdata.discovery.catalog import PathLike
 from streamdata.discovery.files import find_files
 from streamdata.errors import DataError, MissingFieldError, SampleError, suggest
+from streamdata.formats.extensions import images_among
 from streamdata.formats.sources import NAMED_SOURCES
 from streamdata.formats.text import EncodingError, checked_encoding
 from streamdata.order.hashing import Ints
@@ -296,8 +297,9 @@ def _read_whole_sample(blend: Blend, samples: Ints) -> dict[str, Any]:
     [(bound, row)] = blend.rows(samples)
     entry = bound.shard.entry(row)
     item: dict[str, Any] = {"key": entry.key, "index": int(samples[0])}
+    has_several_images = len(images_among(entry.members)) > 1
     for source in dict.fromkeys([*NAMED_SOURCES, *entry.members, *bound.joined_names]):
-        if source in item:
+        if source in item or (source == "images" and source not in entry.members and not has_several_images):
             continue
         [record] = read_records([(bound, row)], (source,), by_range=True)  # One by one: a bad member spoils no other.
         try:

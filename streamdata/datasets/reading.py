@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from streamdata.errors import DataError, MissingFieldError, SampleError, detached
-from streamdata.formats.decoders import EncodedImage
+from streamdata.formats.decoders import EncodedImage, ImageList
 from streamdata.formats.images import StoredImage
 from streamdata.formats.sources import FieldSource, Lookup, convert, look_up, name_of
+from streamdata.formats.values import as_python
 from streamdata.shards.bound import BoundShard
 from streamdata.shards.shard import RowEntry, Shard
 from streamdata.storage.spans import Span, read_spans
@@ -50,21 +51,25 @@ class Record:
         if reader is None:
             return self._from_column(name_of(source))
         member, decode = reader
+        if isinstance(member, tuple):
+            return decode([self.members[one] for one in member], self.key)
         return decode(self.members[member], self.key)
 
     def decoded_value(self, number: int, source: FieldSource, *, exif_orientation: bool = False) -> Any:
-        """Returns the same as `value`, but an image as a PIL image."""
+        """Returns the same as `value`, but an image as a PIL image, and a number as Python's."""
         value = self.value(number, source)
         if isinstance(value, EncodedImage):
             return value.decode(exif_orientation=exif_orientation)
-        return value
+        if isinstance(value, ImageList):
+            return [image.decode(exif_orientation=exif_orientation) for image in value]
+        return as_python(value)
 
     def _from_column(self, source: str) -> Any:
         if self.row:
             bound, row = self.row
             column = bound.column_for(source)
             if column:
-                return convert(source, bound.value(column, row), self.key, bound.places.encoding)
+                return convert(source, bound.cell(column, row), self.key, bound.places.encoding)
         raise MissingFieldError(source)
 
 

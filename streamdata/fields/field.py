@@ -2,17 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum
 from typing import Any
 
 Transform = Callable[[Any], Any]
+
+
+class _Unset(Enum):
+    NO_DEFAULT = "no default"
+
+    def __repr__(self) -> str:
+        return "<no default>"
+
+
+NO_DEFAULT = _Unset.NO_DEFAULT
 
 
 @dataclass(frozen=True, init=False)
 class OneOf:
     """A source for a `Field` that is drawn anew for each sample, from those that it has and that are not empty.
 
-    Of a list of captions, such as "texts", one is drawn. The draw follows from the seed, the epoch and the
+    Of a list such as "texts" or "images", one is drawn. The draw follows from the seed, the epoch and the
     position, so it is the same on any layout of ranks and after resuming. A sample with none is bad.
     A loader refuses a source that it finds in no sample.
 
@@ -49,13 +60,15 @@ class Field:
     Example:
         >>> pixels = Field("image", ImageTransform(224, crop=RandomResizedCrop()))
         >>> edges = Field(".edges.png", ImageTransform(224, crop=RandomResizedCrop()), like="pixels")
-        >>> score = Field(".json:scores.aesthetic")
+        >>> score = Field(".json:scores.aesthetic", default=0.0)
 
     Args:
-        source: "image", "text", "texts", "label", "key", "index" or "crop"; a member such as ".npy", which
-            is decoded by its extension; a path into JSON such as ".json:a.b"; a column; or a `OneOf`.
-        transform: Called on each value. An `ImageTransform` runs in the kernel.
+        source: "image", "images", "text", "texts", "label", "key", "index" or "crop"; a member such as ".npy",
+            which is decoded by its extension; a path into JSON such as ".json:a.b"; a column; or a `OneOf`.
+        transform: Called on each value, or on each of "images" or "texts". An `ImageTransform` runs in the kernel.
         like: The name of the output whose random numbers this one shares, such as for the same crop and flip.
+        default: Stands in where a sample's value is empty, which would otherwise make the sample bad. It goes
+            through the transform, unless it is None or a tensor. With None, the field's batch is a list.
 
     Raises:
         TypeError: If the source is no name, or the transform cannot be called.
@@ -65,6 +78,7 @@ class Field:
     transform: Transform | None = None
     _: KW_ONLY
     like: str | None = None
+    default: Any = field(default=NO_DEFAULT, hash=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.source, str | OneOf):

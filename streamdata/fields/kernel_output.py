@@ -6,15 +6,19 @@ from typing import Any, TypeGuard
 
 import numpy as np
 import torch
+from PIL import Image
 
+from streamdata.datasets.blend import Blend
 from streamdata.fields.collate import StackTensors
-from streamdata.fields.output import Output
+from streamdata.fields.output import Finished, Output, key_of_image
 from streamdata.fields.part import Column, Part
-from streamdata.formats.decoders import EncodedImage
+from streamdata.formats.decoders import EncodedImage, ImageList
+from streamdata.formats.images import to_rgb
 from streamdata.imaging.buckets import AspectBuckets
 from streamdata.imaging.formats import Format
 from streamdata.imaging.transform import ImageTransform, view_of
 from streamdata.imaging.views import View, ViewJob, render_views
+from streamdata.order.hashing import Words
 from streamdata.schedule.buckets.rule import BucketRule
 from streamdata.schedule.schedule import BatchingRule
 from streamdata.schedule.spec import BatchSpec
@@ -34,21 +38,35 @@ class KernelOutput(Output):
 
     @property
     def has_known_shape(self) -> bool:
-        return not self.reaches_users_code
+        return self._is_written_into_batch
+
+    @property
+    def has_one_image_each(self) -> bool:
+        """Tells whether every good sample has exactly one image for this output."""
+        return not self.has_default and (self.sources != ("images",) or self.weights is not None)
+
+    @property
+    def _is_written_into_batch(self) -> bool:
+        return self.has_one_image_each and not self.reaches_users_code
+
+    def settled(self, blend: Blend) -> Output:
+        """The transform gives the type."""
+        return self
 
     def batching_rule(self) -> BatchingRule | None:
         size = self.image_transform.size
         if not isinstance(size, AspectBuckets):
             return None
-        if len(self.sources) > 1:
+        if len(self.sources) > 1 or self.has_default or "images" in self.sources:
+            kind = "has a default" if self.has_default else "is a OneOf" if self.weights else "is 'images'"
             raise ValueError(
-                f"AspectBuckets sorts samples by one image each, and the field {self.name!r} is a OneOf.\n"
+                f"AspectBuckets sorts samples by one image each, and the field {self.name!r} {kind}.\n"
                 "Put a field with one source and AspectBuckets before it."
             )
         return BucketRule(size, self.sources[0], self.exif_orientation)
 
     def pixel_format(self, spec: BatchSpec | None) -> Format | None:
-        if self.reaches_users_code:
+        if not self._is_written_into_batch:
             return None
         return self._view(spec).format
 
@@ -61,7 +79,8 @@ class KernelOutput(Output):
         return None
 
     def finish_decoding(self, part: Part) -> None:
-        """Nothing is left to do after `render`."""
+        if not self.has_one_image_each:
+            super().finish_decoding(part)
 
     def collate(self, column: Column, spec: BatchSpec, stack_tensors: StackTensors) -> Any:
         if column.tensor is None:
@@ -85,16 +104,17 @@ class KernelOutput(Output):
         return view_of(self.image_transform, spec.epoch, spec.choice)
 
     def _is_normalized_on_device(self, view: View) -> bool:
-        return self.has_device and not self.reaches_users_code and view.can_normalize_on_device
+        return self.has_device and self._is_written_into_batch and view.can_normalize_on_device
 
-    def _start_job(self, part: Part) -> ViewJob:
+    def _start_job(self, part: Part, keys: Words) -> ViewJob:
+        """Returns the job of making this view of as many images as there are keys."""
         view = self._view(part.spec)
         out = part.columns[self.number].pixels
         if out is None:
-            out = np.empty((len(part), view.format.image_bytes), np.uint8)
-        boxes = np.zeros((len(part), 7), np.int64) if self.crop_columns else None
-        sizes = np.zeros((len(part), 2), np.int64) if view.has_patches else None
-        return ViewJob(view, self.random_keys(part.spec), out, boxes, sizes)
+            out = np.empty((len(keys), view.format.image_bytes), np.uint8)
+        boxes = np.zeros((len(keys), 7), np.int64) if self.crop_columns else None
+        sizes = np.zeros((len(keys), 2), np.int64) if view.has_patches else None
+        return ViewJob(view, keys, out, boxes, sizes)
 
     def _finish_job(self, part: Part, job: ViewJob) -> None:
         column = part.columns[self.number]
@@ -112,6 +132,8 @@ class KernelOutput(Output):
             return value.stored
         if isinstance(value, bytes):  # A member whose extension we do not know.
             return value
+        if isinstance(value, Image.Image):  # A default.
+            return np.asarray(to_rgb(value))
         if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] == (3,) and value.size:
             return np.ascontiguousarray(value)
         kind = type(value).__name__
@@ -129,10 +151,10 @@ def runs_in_kernel(transform: object) -> TypeGuard[ImageTransform]:
 
 
 def group_by_image(outputs: Sequence[KernelOutput]) -> list[list[KernelOutput]]:
-    """Groups the outputs that are views of the same image. A `OneOf` draws its own, so it stands alone."""
+    """Groups the outputs that are views of the same image. A `OneOf` or a default makes one stand alone."""
     groups: dict[object, list[KernelOutput]] = {}
     for output in outputs:
-        image = output.number if output.weights else output.sources
+        image = output.number if output.weights or output.has_default else output.sources
         groups.setdefault(image, []).append(output)
     return list(groups.values())
 
@@ -140,13 +162,52 @@ def group_by_image(outputs: Sequence[KernelOutput]) -> list[list[KernelOutput]]:
 def render(views: Sequence[KernelOutput], part: Part) -> None:
     """Decodes each row's image once, and makes all these views of it."""
     first = views[0]
+    if not first.has_one_image_each:
+        _render_any_number(views, part)
+        return
     images = []
     for row, value in enumerate(part.columns[first.number].values):
         images.append(None if row in part.failures else first._as_kernel_input(value))
 
-    jobs = [output._start_job(part) for output in views]
+    jobs = [output._start_job(part, output.random_keys(part.spec)) for output in views]
     failures = render_views(images, jobs, exif_orientation=first.exif_orientation)
     for row, error in failures.items():
         part.fail(row, error, is_by_chance=first.weights is not None)
     for output, job in zip(views, jobs):
         output._finish_job(part, job)
+
+
+def _render_any_number(views: Sequence[KernelOutput], part: Part) -> None:
+    """Does the same for rows that may have several images or none. They go through the kernel in one call."""
+    first = views[0]
+    values = part.columns[first.number].values
+    images = []
+    rows = []
+    places = []
+    for row, value in enumerate(values):
+        if row in part.failures or isinstance(value, Finished):
+            continue
+        for place, image in enumerate(value if isinstance(value, ImageList) else [value]):
+            images.append(first._as_kernel_input(image))
+            rows.append(row)
+            places.append(place)
+    if not images:
+        return
+
+    jobs = []
+    for output in views:
+        keys = output.random_keys(part.spec)[rows]
+        if output.sources == ("images",) and not output.weights:
+            keys = key_of_image(keys, np.array(places))
+        jobs.append(output._start_job(part, keys))
+    for number, error in render_views(images, jobs, exif_orientation=first.exif_orientation).items():
+        part.fail(rows[number], error, is_by_chance=first.weights is not None)
+
+    for output, job in zip(views, jobs):
+        results = [ImageList() if isinstance(value, ImageList) else value for value in values]
+        for row, result in zip(rows, job.samples()):
+            if isinstance(results[row], ImageList):
+                results[row].append(result)
+            else:
+                results[row] = result
+        part.columns[output.number].values = results

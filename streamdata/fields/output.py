@@ -1,20 +1,25 @@
 """An output of plain values: how it finds a sample's value, transforms it, and stacks a batch of them."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
+from streamdata.datasets.blend import Blend
 from streamdata.datasets.reading import Record
 from streamdata.errors import MissingFieldError, SampleError, add_note, printable
 from streamdata.fields.choosing import choose
 from streamdata.fields.collate import Stacking, StackTensors, squeezed, stack
-from streamdata.fields.field import Transform
+from streamdata.fields.field import NO_DEFAULT, Transform
+from streamdata.fields.number_type import NumberType, settle
 from streamdata.fields.part import Column, Part
-from streamdata.formats.decoders import EncodedImage
+from streamdata.formats.decoders import EncodedImage, ImageList
 from streamdata.formats.extensions import IMAGE_EXTENSIONS, kind_of
-from streamdata.formats.sources import FieldSource, name_of
+from streamdata.formats.sources import NAMED_SOURCES, SHADOWED_COLUMNS, Decoded, FieldSource, name_of
+from streamdata.formats.values import as_numbers, as_python
 from streamdata.imaging.formats import Format
 from streamdata.order.hashing import Purpose, Words, hash_words, uniform
 from streamdata.schedule.schedule import BatchingRule
@@ -23,8 +28,15 @@ from streamdata.workers.seeding import Seeding
 
 COMPUTED_SOURCES = ("key", "index", "crop")
 
-_LISTED_SOURCES = ("image", "text", "texts", "key")
+_LISTED_SOURCES = ("image", "images", "text", "texts", "key")
 _EMPTY_SHAPES: dict[FieldSource, tuple[int, ...]] = {"label": (0,), "index": (0,), "crop": (0, 7)}
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A default that is None or a tensor. It stands for what a transform gives, so no transform is called on it."""
+
+    value: Any
 
 
 class SourceValues:
@@ -73,6 +85,12 @@ class Output:
     stacking: Stacking
     exif_orientation: bool
     has_hooks: bool  # Whether a `sample_transform` or `collate_fn` is given its values.
+    default: Any
+    number_type: NumberType | None  # Known once the output is `settled`.
+
+    @property
+    def has_default(self) -> bool:
+        return self.default is not NO_DEFAULT
 
     @property
     def reaches_users_code(self) -> bool:
@@ -88,7 +106,7 @@ class Output:
     def has_known_shape(self) -> bool:
         """Tells whether `empty_batch` is right, so that no sample has to be loaded to learn the batch's shape."""
         is_named = self.sources[0] in _LISTED_SOURCES or self.sources[0] in _EMPTY_SHAPES
-        return is_named and not self.weights and not self.reaches_users_code
+        return is_named and not (self.weights or self.reaches_users_code or self.has_default)
 
     def batching_rule(self) -> BatchingRule | None:
         """Returns the rule by which this output needs samples to be put into batches, if it needs one."""
@@ -107,14 +125,31 @@ class Output:
         purpose, number = self.stream
         return hash_words(purpose, spec.seed, spec.epoch, number, spec.positions)
 
+    def settled(self, blend: Blend) -> "Output":
+        """Returns this output with the one type that all its batches have. That may read some samples."""
+        if self.transform is not None or not all(_may_be_numbers(source, blend) for source in self.sources):
+            return self
+        default = as_numbers(self.default.numpy() if torch.is_tensor(self.default) else self.default)
+        number_type = settle(self.sources, blend, default)
+        if number_type is None:
+            return replace(self, stacking=replace(self.stacking, numbers=False))
+        if default is not None:
+            filled = number_type.filled_with(default, name_of(self.sources[0]))
+            stacking = replace(self.stacking, dtype=number_type.dtype)
+            return replace(self, number_type=number_type, stacking=stacking, default=filled)
+        stacking = replace(self.stacking, dtype=number_type.dtype, never=self.has_default)
+        return replace(self, number_type=number_type, stacking=stacking)
+
     def find_values(self, part: Part, found: SourceValues) -> None:
         """Fills this output's column with its source's values. Images stay encoded."""
         if self.weights:
             values = self._chosen_values(part, found, self.weights)
-        elif self.holds_images:
+        elif self.holds_images and not self.has_default:
             values = found.images_of(self.sources[0])
         else:
-            values = found.of(self.sources[0])
+            values = found.of(self.sources[0], is_optional=self.has_default)
+        if self.has_default or self.weights or self.sources[0] not in (*NAMED_SOURCES, *COMPUTED_SOURCES):
+            values = [self._prepared(value, part, row) for row, value in enumerate(values)]
         part.columns[self.number].values = values
 
     def finish_decoding(self, part: Part) -> None:
@@ -125,20 +160,25 @@ class Output:
         for row, value in enumerate(values):
             if isinstance(value, EncodedImage):
                 values[row] = self._decoded(value, part, row)
+            elif isinstance(value, ImageList):
+                values[row] = [self._decoded(image, part, row) for image in value]
+            elif isinstance(value, Finished):
+                values[row] = value.value
 
     def input_at(self, part: Part, row: int, decoded: dict[int, Any]) -> Any:
         """Returns a row's value as the user's code gets it. `decoded` shares the row's images between outputs."""
         value = part.columns[self.number].values[row]
-        if not isinstance(value, EncodedImage):
-            return value
-        if id(value) in decoded:  # A transform may draw on its image, so each view has its own.
-            return decoded[id(value)].copy()
-        with part.usage.timing("decode", out_of="transform"):
-            decoded[id(value)] = self._decoded(value, part, row)
-        return decoded[id(value)]
+        if isinstance(value, ImageList):
+            return ImageList(self._shared_image(image, part, row, decoded) for image in value)
+        return self._shared_image(value, part, row, decoded)
 
     def transformed(self, value: Any, random_key: int, seeding: Seeding, sample_key: str) -> Any:
         """Calls the user's transform on one sample's value, with the generators seeded by `random_key`."""
+        if isinstance(value, Finished):
+            return value.value
+        if isinstance(value, ImageList):
+            keys = [key_of_image(random_key, place) for place in range(len(value))]
+            return [self.transformed(image, key, seeding, sample_key) for image, key in zip(value, keys)]
         if self.transform is None:
             return value
         try:
@@ -166,10 +206,45 @@ class Output:
             try:
                 chosen[row] = choose(self.sources, own, weights, draws[row])
             except SampleError as error:
-                part.fail(row, error)
+                if not self.has_default:
+                    part.fail(row, error)
         return chosen
 
-    def _decoded(self, image: EncodedImage, part: Part, row: int) -> Any:
+    def _prepared(self, value: Any, part: Part, row: int) -> Any:
+        """Returns the default in place of an empty value, and numbers in the field's type."""
+        if value is None and not self.has_default:
+            return None
+        if value is None:
+            value = copy.deepcopy(self.default)  # The user's code may change it.
+            if value is None or torch.is_tensor(value):
+                return Finished(value)
+            if self.sources == ("images",) and isinstance(value, list):
+                return ImageList(value)
+            if self.number_type is None or self.stacking.never:
+                return value
+        if self.number_type is None:
+            return as_python(value)
+        try:
+            value = self.number_type.fit(value, name_of(self.sources[0]), part.keys[row])
+        except SampleError as error:
+            part.fail(row, error, is_by_chance=self.weights is not None)
+            return None
+        # The user's code gets Python's integers, since arithmetic on NumPy's wraps around.
+        is_for_python = self.stacking.never or (self.has_hooks and not isinstance(value, np.float16 | np.float32))
+        return as_python(value) if is_for_python else value
+
+    def _shared_image(self, value: Any, part: Part, row: int, decoded: dict[int, Any]) -> Any:
+        if not isinstance(value, EncodedImage):
+            return value
+        if id(value) in decoded:  # A transform may draw on its image, so each view has its own.
+            return copy.copy(decoded[id(value)])
+        with part.usage.timing("decode", out_of="transform"):
+            decoded[id(value)] = self._decoded(value, part, row)
+        return decoded[id(value)]
+
+    def _decoded(self, image: Any, part: Part, row: int) -> Any:
+        if not isinstance(image, EncodedImage):  # It is part of a default.
+            return image
         try:
             return image.decode(exif_orientation=self.exif_orientation)
         except SampleError as error:
@@ -187,4 +262,19 @@ class Output:
 
 
 def is_image_source(name: str) -> bool:
-    return name == "image" or (name.startswith(".") and ":" not in name and kind_of(name) in IMAGE_EXTENSIONS)
+    is_member = name.startswith(".") and ":" not in name
+    return name in ("image", "images") or (is_member and kind_of(name) in IMAGE_EXTENSIONS)
+
+
+def key_of_image(sample_key: Any, place: Any) -> Any:
+    """Returns the key of the random numbers of one of a sample's `images`, from that of the sample."""
+    return hash_words(Purpose.IMAGE, sample_key, place)
+
+
+def _may_be_numbers(source: FieldSource, blend: Blend) -> bool:
+    """Tells whether only a source's values can show if they are numbers, and of which type."""
+    name = name_of(source)
+    if not name.startswith("."):
+        return name not in (*NAMED_SOURCES, *COMPUTED_SOURCES)
+    is_array = isinstance(source, Decoded) and kind_of(name) == ".npy"
+    return is_array or ":" in name or name in SHADOWED_COLUMNS or name[1:] in blend.typed_members()

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamdata.datasets.blend import Blend
-from streamdata.errors import suggest
+from streamdata.errors import printable, suggest
 from streamdata.fields.collate import Stacking, StackTensors, stack
 from streamdata.fields.field import Field, OneOf, Transform
 from streamdata.fields.kernel_output import KernelOutput, runs_in_kernel
 from streamdata.fields.output import COMPUTED_SOURCES, Output, is_image_source
+from streamdata.fields.presence import require_each
 from streamdata.formats.extensions import CAPTION_EXTENSIONS, kind_of
 from streamdata.formats.sources import NAMED_SOURCES, Decoded, FieldSource
 from streamdata.imaging.formats import Format
@@ -55,11 +56,8 @@ class Outputs(Sequence[Output]):
         self._items = [builder.add(name, asked) for name, asked in _named(fields)]
         self._outputs = builder.finish(self._items)
         self.in_kernel = [output for output in self._outputs if isinstance(output, KernelOutput)]
-        self.for_users_code = [output for output in self._outputs if output.reaches_users_code]
         named = dict.fromkeys(source for output in self._outputs for source in output.sources)
         self.stored_sources = tuple(source for source in named if source not in COMPUTED_SOURCES)
-        drawn = {source for output in self._outputs if output.weights for source in output.sources}
-        self.drawn_sources = tuple(source for source in self.stored_sources if source in drawn)  # By a `OneOf`.
 
     def __len__(self) -> int:
         return len(self._outputs)
@@ -69,6 +67,17 @@ class Outputs(Sequence[Output]):
 
     def __iter__(self) -> Any:
         return iter(self._outputs)
+
+    @property
+    def for_users_code(self) -> list[Output]:
+        return [output for output in self._outputs if output.reaches_users_code]
+
+    def settle(self, blend: Blend) -> None:
+        """Looks at some samples, to refuse an optional source that none has, and to give each output its type."""
+        optional = [output for output in self._outputs if output.weights or output.has_default]
+        named = {source for output in optional for source in output.sources}
+        require_each([source for source in self.stored_sources if source in named], blend)
+        self._outputs = [output.settled(blend) for output in self._outputs]
 
     def batching_rule(self) -> BatchingRule:
         """Returns the rule of the first output that needs one, or else the plain rule."""
@@ -156,7 +165,7 @@ class _Builder:
         if sum(isinstance(output, KernelOutput) for output in self._outputs) > _MOST_VIEWS:
             raise ValueError(f"There can be at most {_MOST_VIEWS} image transforms.")
         if any(view is not None for view in self._views):
-            self._check_used("image_transform", "'image'", is_image_source)
+            self._check_used("image_transform", "'image' and 'images'", is_image_source)
         if self._options.text_transform is not None:
             self._check_used("text_transform", "'text' and 'texts'", _may_be_text)
         crop_columns = tuple(output.number for output in self._outputs if output.sources == ("crop",))
@@ -177,7 +186,9 @@ class _Builder:
             weights=field.source.weights if isinstance(field.source, OneOf) else None,
             transform=transform,
             stream=self._stream(name, field),
-            stacking=_stacking(asked, transform),
+            stacking=_stacking(asked, field, transform),
+            default=field.default,
+            number_type=None,
             exif_orientation=self._options.exif_orientation,
             has_hooks=self._options.has_hooks,
         )
@@ -189,7 +200,7 @@ class _Builder:
     def _transforms_for(self, field: Field) -> tuple[list[Transform | None], bool]:
         """Returns the field's own transform, or else the loader's for its source, and whether those are views."""
         names = _sources_of(field)
-        if field.transform is None and "image" in names:
+        if field.transform is None and ("image" in names or "images" in names):
             self._arguments_used.add("image_transform")
             return self._views, self._has_views
         if field.transform is None and ("text" in names or "texts" in names):
@@ -205,7 +216,7 @@ class _Builder:
         known = (*NAMED_SOURCES, *COMPUTED_SOURCES)
         if name not in known and name not in self._blend.bare_names():
             advice = suggest(name, [*known, *self._blend.bare_names()])
-            raise ValueError(f"There is no field {name!r}. {advice} A member needs a dot: '.json'.")
+            raise ValueError(f"There is no field {name!r}. {printable(advice)} A member needs a dot: '.json'.")
         return name
 
     def _stream(self, name: str, field: Field) -> tuple[Purpose, int]:
@@ -235,6 +246,11 @@ class _Builder:
             if "crop" in output.sources and output.weights:
                 raise ValueError("OneOf cannot draw the field 'crop'.")
         for output in self._outputs:
+            if isinstance(output, KernelOutput) and not output.has_one_image_each:
+                raise ValueError(
+                    f"The field 'crop' describes one image for each sample, and {output.name!r} may have more or "
+                    "none.\nPut a field with one image and no default before it."
+                )
             if isinstance(output, KernelOutput):
                 return output
             if output.holds_images and output.transform:
@@ -277,9 +293,8 @@ def _may_be_text(name: str) -> bool:
     return name in ("text", "texts") or (is_member and (":" in name or kind_of(name) in CAPTION_EXTENSIONS))
 
 
-def _stacking(asked: Asked, transform: Transform | None) -> Stacking:
-    source = asked.source if isinstance(asked, Field) else asked
-    if source == "texts":
+def _stacking(asked: Asked, field: Field, transform: Transform | None) -> Stacking:
+    if field.source in ("texts", "images") or field.default is None:
         return Stacking(never=True)
     is_bare_member = isinstance(asked, str) and asked.startswith(".") and ":" not in asked
     keeps_numbers = is_bare_member or asked in ("image", "text")

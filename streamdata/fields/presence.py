@@ -1,4 +1,4 @@
-"""Telling a source of a `OneOf` that the data lacks, as a mistyped one, from a source that few samples have."""
+"""Telling an optional source that the data lacks, as a mistyped one, from a source that few samples have."""
 
 from collections.abc import Iterator, Sequence
 
@@ -22,7 +22,7 @@ def require_each(sources: Sequence[FieldSource], blend: Blend) -> None:
     if absent:
         names = " or ".join(repr(name_of(source)) for source in absent)
         raise DataError(
-            f"No sample that was looked at has the field {names}, so OneOf would never draw that.",
+            f"No sample that was looked at has the field {names}, so that would never be delivered.",
             "Check the name, or leave it out. `streamdata info` lists the fields.",
         )
 

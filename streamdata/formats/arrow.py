@@ -1,7 +1,8 @@
 """Arrow tables: in mapped files, from Python's values, and end to end."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, BinaryIO
 
@@ -9,6 +10,40 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+
+from streamdata.formats.values import NumberList, is_empty
+
+_AS_WRITTEN = pa.struct({"__json__": pa.large_binary()})
+_DEEPEST_TYPE = 32  # Arrow's files and DuckDB take no more than 64 levels.
+_NUMBER_TYPES = {
+    pa.from_numpy_dtype(dtype): dtype
+    for dtype in map(np.dtype, ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
+}
+
+
+class Cells:
+    """A column whose rows come as `values.py` describes: numbers and vectors in their own type, without Python lists."""
+
+    def __init__(self, column: pa.Array | pa.ChunkedArray) -> None:
+        self._column = column
+        self._number_type = _NUMBER_TYPES.get(column.type)
+        self._holds_vectors = is_list(column.type) and _innermost(column.type) in _NUMBER_TYPES
+        self._is_as_written = column.type == _AS_WRITTEN
+
+    def __getitem__(self, row: int) -> Any:
+        scalar = self._column[row]
+        if not scalar.is_valid:
+            return None
+        if self._number_type is not None:
+            return self._number_type.type(scalar.as_py())
+        if self._is_as_written:
+            return json.loads(scalar[0].as_py())
+        if isinstance(scalar, pa.FixedShapeTensorScalar):
+            return scalar.to_numpy().copy()
+        vector = _as_vector(scalar.values) if self._holds_vectors else None
+        if vector is None:
+            return scalar.as_py()
+        return vector if pa.types.is_fixed_size_list(scalar.type) else vector.view(NumberList)
 
 
 def write_table(file: BinaryIO, table: pa.Table) -> None:
@@ -26,11 +61,65 @@ def no_columns(rows: int) -> pa.Table:
 
 
 def array_of(values: list[Any]) -> pa.Array:
-    """From JSON. Values that have no type in common become texts."""
-    try:
-        return pa.array(values)
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        return pa.array([_as_text(value) for value in values], pa.string())
+    """Returns values from JSON in the type that holds them all exactly. If there is none, they become texts.
+
+    NaN is empty, and a single value among lists is a list of one.
+    """
+    types = set(map(type, values)) - {type(None)}
+    if float in types:
+        values = [None if is_empty(value) else value for value in values]
+        types = set(map(type, values)) - {type(None)}
+    if list in types and len(types) > 1:
+        values = [value if value is None or isinstance(value, list) else [value] for value in values]
+    if bool not in types or len(types) == 1:  # Arrow would take true for 1.0.
+        for asked in (None, pa.uint64()) if types == {int} else (None,):
+            with suppress(pa.ArrowException, OverflowError, UnicodeError):
+                array = pa.array(values, asked)
+                if _depth(array.type) <= _DEEPEST_TYPE:
+                    return array
+    return pa.array([_as_text(value) for value in values], pa.string())
+
+
+def array_as_written(values: list[Any]) -> pa.Array:
+    """Returns values from JSON as a column from which `Cells` gives each back unchanged."""
+    types = set(map(type, values)) - {type(None)}
+    if types in ({str}, {int}, {float}, {bool}):
+        with suppress(OverflowError, UnicodeError):
+            return pa.array(values)
+    texts = pa.array([as_json_bytes(value) for value in values], pa.large_binary())
+    return pa.StructArray.from_arrays([texts], fields=list(_AS_WRITTEN))
+
+
+def as_json_bytes(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass")
+
+
+def as_valid_text(text: str) -> str:
+    """JSON may hold half a surrogate pair, and Arrow may not."""
+    return text.encode(errors="replace").decode()
+
+
+def without_nan(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns a column with null for each NaN, also within its structs and lists. Its float16 becomes float32."""
+    if not _has_floats(column.type):
+        return column
+    return pa.chunked_array([_without_nan(chunk) for chunk in column.chunks or [pa.nulls(0, column.type)]])
+
+
+def _without_nan(array: pa.Array) -> pa.Array:
+    if not _has_floats(array.type):
+        return array
+    if pa.types.is_floating(array.type):
+        array = array.cast(pa.float32()) if pa.types.is_float16(array.type) else array
+        is_nan = pc.is_nan(array)
+        return pc.if_else(is_nan, pa.nulls(len(array), array.type), array) if is_nan.true_count else array
+    if pa.types.is_struct(array.type):
+        children = [_without_nan(child) for child in array.flatten()]
+        return pa.StructArray.from_arrays(children, [field.name for field in array.type], mask=array.is_null())
+    lengths = pc.list_value_length(array).cast(pa.int64())
+    ends = pc.cumulative_sum(pc.coalesce(lengths, pa.repeat(0, len(array))))
+    offsets = pa.concat_arrays([pa.repeat(0, 1), ends])
+    return pa.LargeListArray.from_arrays(offsets, _without_nan(array.flatten()), mask=array.is_null())
 
 
 def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -39,8 +128,6 @@ def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
         column = column.cast(column.type.value_type)
     if pa.types.is_string_view(column.type):
         return column.cast(pa.string())
-    if pa.types.is_float16(column.type):
-        return column.cast(pa.float32())
     return column
 
 
@@ -57,17 +144,21 @@ def concatenate_alike(tables: Sequence[pa.Table]) -> list[pa.Table]:
 
 
 def concatenate(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
-    """Takes the widest of their types. Raises `TypeError` if there is none."""
+    """Takes the widest of their types. Raises `TypeError` if there is none that holds every value exactly."""
     types = {column.type for column in columns} or {pa.null()}
-    try:
+    for widest in _wider_types(types):
+        with suppress(pa.ArrowException):
+            cast = [column if column.type == widest else column.cast(widest) for column in columns]
+            return pa.chunked_array([chunk for column in cast for chunk in column.chunks], widest)
+    raise TypeError(" and ".join(sorted(str(type) for type in types - {pa.null()})))
+
+
+def _wider_types(types: set[pa.DataType]) -> Iterator[pa.DataType]:
+    with suppress(pa.ArrowException):
         schemas = [pa.schema({"": type}) for type in types]
-        widest = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-        chunks = []
-        for column in columns:
-            chunks += (column if column.type == widest else column.cast(widest, safe=False)).chunks
-    except pa.ArrowException:
-        raise TypeError(" and ".join(sorted(str(type) for type in types - {pa.null()}))) from None
-    return pa.chunked_array(chunks, widest)
+        yield pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    if types - {pa.null()} <= _NUMBER_TYPES.keys():
+        yield pa.float64() if any(map(pa.types.is_floating, types)) else pa.uint64()
 
 
 def kind_of_key(type: pa.DataType) -> str:
@@ -84,8 +175,48 @@ def kind_of_key(type: pa.DataType) -> str:
 def _as_text(value: Any) -> str | None:
     if value is None:
         return None
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.encode(errors="replace").decode()  # JSON may hold half a surrogate pair.
+    return as_valid_text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def is_list(type: pa.DataType) -> bool:
+    return pa.types.is_list(type) or pa.types.is_large_list(type) or pa.types.is_fixed_size_list(type)
+
+
+def _innermost(type: pa.DataType) -> pa.DataType:
+    while is_list(type):
+        type = type.value_type
+    return type
+
+
+def _has_floats(type: pa.DataType) -> bool:
+    type = _innermost(type)
+    if pa.types.is_struct(type):
+        return any(_has_floats(field.type) for field in type)
+    return pa.types.is_floating(type)
+
+
+def _depth(type: pa.DataType) -> int:
+    depth = 0
+    level = [type]
+    while level:
+        depth += 1
+        level = [parent.field(number).type for parent in level for number in range(parent.num_fields)]
+    return depth
+
+
+def _as_vector(values: pa.Array) -> NDArray[Any] | None:
+    """Returns a copy of the numbers in one cell, or None if it has none, has gaps, or has lists of several lengths."""
+    shape = [len(values)]
+    while is_list(values.type) and len(values) and not values.null_count:
+        lengths = pc.list_value_length(values).unique()
+        if len(lengths) > 1:
+            return None
+        shape.append(lengths[0].as_py())
+        values = values.flatten()
+    if values.null_count or not len(values):
+        return None
+    dtype = _NUMBER_TYPES[values.type]
+    return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize).reshape(shape).copy()
 
 
 def true_rows(flags: pa.Array | pa.ChunkedArray) -> NDArray[np.int64]:

@@ -42,6 +42,10 @@ class EncodedImage:
         return EncodedImage, (self.stored, self.keep_mode)
 
 
+class ImageList(list[Any]):
+    """A sample's `images`, at any stage. What is done to an image is done to each of these."""
+
+
 def decoder_for(extension: str, encoding: str | None = None) -> Decoder:
     """An extension that we do not know gives the member's bytes as they are."""
     decoder = DECODERS.get(kind_of(extension))

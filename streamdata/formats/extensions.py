@@ -66,6 +66,11 @@ def kind_of(name: str) -> str:
     return name[name.rfind(".") :]
 
 
+def is_named_as_a_map(name: str) -> bool:
+    """Tells whether the name of a member or column says that it describes a picture, as a mask or a depth map does."""
+    return not _MAP_WORDS.isdisjoint(re.findall("[a-z]+", name.lower()))
+
+
 @lru_cache(maxsize=1024)
 def image_among(extensions: tuple[str, ...]) -> int | None:
     """Returns which member is the image: the first with a plain image extension, or else one with a compound one.
@@ -78,5 +83,17 @@ def image_among(extensions: tuple[str, ...]) -> int | None:
             return number
         if extension[extension.rfind(".") :] in IMAGE_EXTENSIONS:
             words = set(re.findall("[a-z]+", extension))
-            ranks[number] = (not words.isdisjoint(_MAP_WORDS), words.isdisjoint(_PICTURE_WORDS))
+            ranks[number] = (is_named_as_a_map(extension), words.isdisjoint(_PICTURE_WORDS))
     return min(ranks, key=ranks.__getitem__, default=None)
+
+
+def images_among(extensions: tuple[str, ...]) -> list[int]:
+    """Returns which members are images, by the numbers in their extensions, and among equals as they are stored.
+
+    So `.2.jpg` goes before `.10.jpg`, also in a tar whose members are sorted as text.
+    """
+    numbers = {}
+    for member, extension in enumerate(map(str.lower, extensions)):
+        if extension[extension.rfind(".") :] in IMAGE_EXTENSIONS:
+            numbers[member] = [int(digits) for digits in re.findall("[0-9]{1,18}", extension)]
+    return sorted(numbers, key=numbers.__getitem__)

@@ -2,10 +2,11 @@
 
 A *source* is where a field's value comes from:
 
-    "image", "text", "texts", "label"    a named one, found in its usual members or by the dataset's `Places`
-    ".seg.png"                           a member: its bytes, or with `Decoded` its value
-    ".json:scores.aesthetic"             a path into a JSON member
-    "similarity"                         a column
+    "image", "text", "label"    a named one, found in its usual members or by the dataset's `Places`
+    "images", "texts"           all of a sample's images, or captions
+    ".seg.png"                  a member: its bytes, or with `Decoded` its value
+    ".json:scores.aesthetic"    a path into a JSON member
+    "similarity"                a column
 
 A tar's members are named by their extensions, and are bytes. Those of FFCV and Parquet files have bare
 names, and come as values already.
@@ -16,11 +17,15 @@ from typing import Any, NamedTuple
 
 from streamdata.errors import MissingFieldError, SampleError
 from streamdata.formats import decoders
-from streamdata.formats.decoders import Decoder, EncodedImage
-from streamdata.formats.extensions import CAPTION_EXTENSIONS, image_among, kind_of
+from streamdata.formats.decoders import Decoder, EncodedImage, ImageList
+from streamdata.formats.extensions import CAPTION_EXTENSIONS, image_among, images_among, kind_of
 from streamdata.formats.text import filled_lines
+from streamdata.formats.values import as_python, is_empty
 
-NAMED_SOURCES = ("image", "text", "texts", "label")
+NAMED_SOURCES = ("image", "images", "text", "texts", "label")
+
+# How to ask for a column that has the name of one of our own fields.
+SHADOWED_COLUMNS = (".crop", ".images", ".index", ".key", ".texts")
 
 EVERY_MEMBER = ("*",)  # In place of sources: reads all members, and decodes none.
 
@@ -54,12 +59,15 @@ class Decoded(NamedTuple):
 
 FieldSource = str | Decoded
 
+# Which member holds a source, and its decoder. If there are several members, the decoder gets a list.
+Reader = tuple[int | tuple[int, ...], Decoder]
+
 
 class Lookup(NamedTuple):
     """How to read some sources from any sample that has the same members."""
 
     members: tuple[int, ...]  # Those to read, each once.
-    readers: tuple[tuple[int, Decoder] | None, ...]  # For each source: which of `members`, and how. None if absent.
+    readers: tuple[Reader | None, ...]  # One for each source, by places in `members`. It is None if that is absent.
 
 
 def name_of(source: FieldSource) -> str:
@@ -71,38 +79,54 @@ def look_up(sources: tuple[FieldSource, ...], members: tuple[str, ...], places: 
     if sources == EVERY_MEMBER:
         return Lookup(tuple(range(len(members))), ())
     to_read: list[int] = []
-    readers: list[tuple[int, Decoder] | None] = []
+    readers: list[Reader | None] = []
     for source in sources:
         found = _find(source, members, places)
         if found is None:
             readers.append(None)
             continue
         member, decoder = found
-        if member not in to_read:
-            to_read.append(member)
-        readers.append((to_read.index(member), decoder))
+        if isinstance(member, int):
+            readers.append((_place_in(to_read, member), decoder))
+        else:
+            readers.append((tuple(_place_in(to_read, one) for one in member), decoder))
     return Lookup(tuple(to_read), tuple(readers))
 
 
 def convert(source: str, value: Any, key: str = "", encoding: str | None = None) -> Any:
     """A value from JSON, a column or a typed member, as the source that it stands for."""
-    if value is None:
+    if is_empty(value):
         raise MissingFieldError(source)
-    if source == "image":
-        return value if isinstance(value, EncodedImage) else _as_image(value)
     if source not in NAMED_SOURCES:
         return value
-    if isinstance(value, list) and not value:
+    items = [item for item in (value if isinstance(value, list) else [value]) if not is_empty(item)]
+    if not items:
         raise MissingFieldError(source)
+    if source == "image":
+        return _as_image(items[0])
+    if source == "images":
+        return _as_images(items)
     if source == "label":
-        return decoders.as_label(value)
-    captions = _captions_in(value, key, encoding)
+        return decoders.as_label(as_python(value))
+    captions = _captions_in(items, key, encoding)
     if source == "texts":
         return [caption for caption in captions if caption.strip()]
     return captions[0]
 
 
-def _find(source: FieldSource, members: tuple[str, ...], places: Places) -> tuple[int, Decoder] | None:
+def _place_in(to_read: list[int], member: int) -> int:
+    if member not in to_read:
+        to_read.append(member)
+    return to_read.index(member)
+
+
+def _find(source: FieldSource, members: tuple[str, ...], places: Places) -> Reader | None:
+    if source == "images" and source in members:
+        return members.index(source), partial(convert, source)
+    if source == "images" and images_among(members):
+        return tuple(images_among(members)), _as_images
+    if source == "texts" and source in members and places.text in (None, source):
+        return members.index(source), partial(_as_own_texts, places.encoding)
     if source in NAMED_SOURCES:
         return _find_named(str(source), members, places)
     name = name_of(source)
@@ -124,7 +148,7 @@ def _find(source: FieldSource, members: tuple[str, ...], places: Places) -> tupl
     return member, decoders.as_bytes
 
 
-def _find_named(source: str, members: tuple[str, ...], places: Places) -> tuple[int, Decoder] | None:
+def _find_named(source: str, members: tuple[str, ...], places: Places) -> Reader | None:
     kind = source.removesuffix("s")
     place, _, path = (places.of(source) or "").partition(":")
     if place:
@@ -141,7 +165,7 @@ def _find_named(source: str, members: tuple[str, ...], places: Places) -> tuple[
         return member, partial(_from_typed, source, path, places.encoding)
     decoder: Decoder
     if kind == "image":
-        decoder = _as_image
+        decoder = partial(convert, source) if source == "images" else _as_image
     elif kind_of(name) == ".json":
         decoder = partial(_from_json, source, (path,) if path else _USUAL_JSON_KEYS[kind], places.encoding)
     elif source == "label":
@@ -180,9 +204,23 @@ def _first_of(extensions: tuple[str, ...], members: tuple[str, ...]) -> int | No
 
 
 def _as_image(data: Any, key: str = "") -> EncodedImage:
+    """Only the source `image` is always RGB."""
+    if isinstance(data, EncodedImage):
+        return EncodedImage(data.stored)
     if not isinstance(data, bytes | memoryview):
         raise SampleError(f"its image is a {type(data).__name__}, not the bytes of a file")
     return EncodedImage(data)
+
+
+def _as_images(items: list[Any], key: str = "") -> ImageList:
+    return ImageList(EncodedImage(_as_image(item).stored, keep_mode=True) for item in items)
+
+
+def _as_own_texts(encoding: str | None, value: Any, key: str) -> Any:
+    """A file's own column `texts` may hold the turns of a dialogue. Those come as they were written."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return value
+    return convert("texts", value, key, encoding)
 
 
 def _as_lines(encoding: str | None, data: memoryview, key: str) -> list[str]:
@@ -193,7 +231,7 @@ def _from_json(source: str, paths: tuple[str, ...], encoding: str | None, data: 
     document = decoders.as_json(data, key, encoding)
     for path in paths:
         value = _follow(document, path)
-        if value is not None:
+        if not is_empty(value):
             return convert(source, value)
     raise MissingFieldError(source)
 
@@ -215,13 +253,13 @@ def _follow(document: Any, path: str) -> Any:
     return document
 
 
-def _captions_in(value: Any, key: str, encoding: str | None) -> list[str]:
+def _captions_in(items: list[Any], key: str, encoding: str | None) -> list[str]:
     captions = []
-    for item in value if isinstance(value, list) else [value]:
+    for item in items:
         if isinstance(item, bytes):
             captions.append(decoders.as_text(item, key, encoding))
         elif isinstance(item, str):
             captions.append(item)
         else:
-            raise SampleError(f"its caption is not text: {value!r:.60}")
+            raise SampleError(f"its caption is not text: {as_python(item)!r:.60}")
     return captions

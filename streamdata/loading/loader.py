@@ -20,7 +20,6 @@ from streamdata.errors import DataError, StateError, suggest, warn, whole_number
 from streamdata.fields.field import Transform
 from streamdata.fields.kernel_output import KernelOutput
 from streamdata.fields.outputs import Fields, ImageTransforms, OutputOptions, Outputs
-from streamdata.fields.presence import require_each
 from streamdata.imaging import kernel
 from streamdata.imaging.suggestion import suggest_conversion
 from streamdata.loading import accelerate, gathering
@@ -410,13 +409,13 @@ class Loader:
         )
 
     def _check_data(self) -> None:
-        """Refuses data that lacks what is asked of it. That may read samples, so it waits for the first batch."""
+        """Refuses data that lacks what is asked of it, and settles the types. That reads, so it waits for a batch."""
         if self._has_checked_data:
             return
         blend = blend_of(self._dataset)
         blend.refuse_lost_samples(self._bad_samples.limit)
         if len(blend):
-            require_each(self._recipe.outputs.drawn_sources, blend)
+            self._recipe.outputs.settle(blend)
         self._has_checked_data = True
 
     def _judge_bad_samples(self, count: int, epoch: int, shared: SharedPass | None) -> None:

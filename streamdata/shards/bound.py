@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from streamdata.errors import DataError, StorageError
-from streamdata.formats.sources import NAMED_SOURCES, Places
+from streamdata.formats.sources import NAMED_SOURCES, SHADOWED_COLUMNS, Places
+from streamdata.formats.values import as_python
 from streamdata.shards.shard import Shard
 from streamdata.storage.derived import derive, derived_path, mapped
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from streamdata.formats.arrow import Cells
 
 MATCHED = "__matched__"  # In the file of a join: whether the table has a row for the sample.
 OWN_COLUMNS = ("shard", "stem")  # Those that every shard has.
@@ -55,6 +58,8 @@ class BoundShard:
 
     def column_for(self, source: str) -> str | None:
         """The column to read a source from, for a sample that has no member for it."""
+        if source in SHADOWED_COLUMNS:
+            return source.removeprefix(".")
         if source not in NAMED_SOURCES:
             return None if source.startswith(".") else source
         place = self.places.of(source)
@@ -63,11 +68,15 @@ class BoundShard:
         name = source.removesuffix("s")
         return name if name in self.joined_names else None
 
-    def value(self, column: str, row: int) -> Any:
-        """Returns a row's value in a column, or None if it is empty or the shard has no such column."""
+    def cell(self, column: str, row: int) -> Any:
+        """Returns a row's value in a column, in its own type, or None if the shard has no such column."""
         if self.shard.typed_members and column not in (*self.shard.typed_members, *OWN_COLUMNS, *self.joined_names):
             return None
-        return _column(self, column)[row].as_py()
+        return _column(self, column)[row]
+
+    def value(self, column: str, row: int) -> Any:
+        """Returns the same as `cell`, in Python's own types."""
+        return as_python(self.cell(column, row))
 
     def read_columns(self, names: Sequence[str]) -> "pa.Table | None":
         """Returns those of the named columns that the shard has, or None if they were lost with a skipped shard."""
@@ -105,22 +114,23 @@ class BoundShard:
 
 
 @lru_cache(maxsize=_MOST_MAPPED)
-def _column(bound: BoundShard, name: str) -> "pa.ChunkedArray":
+def _column(bound: BoundShard, name: str) -> "Cells":
     """Mapped from the cache, so that the ranks and workers of a node share it."""
     import pyarrow as pa
 
     from streamdata.formats import arrow
 
     def read() -> pa.Table:
-        table = bound.read_columns([name])
+        is_stored = name not in (*OWN_COLUMNS, *bound.joined_names)
+        table = bound.shard.read_field(name) if is_stored else bound.read_columns([name])
         if table is None or not table.num_columns:
             return pa.table({name: pa.nulls(bound.shard.count)})
         return table
 
     if name in bound.joined_names:
-        return read().column(0)
+        return arrow.Cells(read().column(0))
     path = derived_path("column", bound.columns_version, name)
-    return arrow.open_file(derive(path, lambda file: arrow.write_table(file, read()))).read_all().column(0)
+    return arrow.Cells(arrow.open_file(derive(path, lambda file: arrow.write_table(file, read()))).read_all().column(0))
 
 
 @lru_cache(maxsize=256)

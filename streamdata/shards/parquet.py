@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 
 from streamdata.errors import ShardError
 from streamdata.formats import arrow
-from streamdata.formats.extensions import IMAGE_EXTENSIONS
+from streamdata.formats.extensions import IMAGE_EXTENSIONS, is_named_as_a_map
 from streamdata.storage.cache import CacheEntry
 from streamdata.storage.derived import derive, derived_path
 from streamdata.storage.files import digest
@@ -45,7 +45,8 @@ class Footer:
     rows: int
     columns: tuple[str, ...]
     blobs: tuple[str, ...]  # The columns of bytes, or of Hugging Face's struct around them.
-    images: tuple[str, ...]  # Those of them that hold images.
+    lists: tuple[str, ...]  # Those of them that have a list of images in each row.
+    images: tuple[str, ...]  # Those of them that hold images, with the one that is the `image` first.
     nulls: dict[str, int | None]  # For each of `blobs`; None if the file does not say.
     is_plain: bool  # Whether the bytes lie in the file as they are.
     class_names: dict[str, list[str]]  # By column.
@@ -55,7 +56,7 @@ class Footer:
         """It is cached, since a remote one costs a request."""
         path = derived_path("footer", file.folder.identify(file.name), file.stamp)
         facts = json.loads(bytes(derive(path, lambda out: out.write(json.dumps(_read_footer(file)).encode()))))
-        for name in ("columns", "blobs", "images"):
+        for name in ("columns", "blobs", "lists", "images"):
             facts[name] = tuple(facts[name])
         return cls(**facts)
 
@@ -89,7 +90,7 @@ class UnpackedBlobs(StoredFile):
         with opened(self.original) as (parquet, _):
             for name in self._blobs:
                 for group in range(parquet.num_row_groups):
-                    for values in _blobs_in(parquet, group, name):
+                    for values, _ in _blobs_in(parquet, group, name):
                         yield b"".join(filter(None, values))
 
 
@@ -103,7 +104,7 @@ def opened(file: StoredFile) -> Iterator[tuple[pq.ParquetFile, BinaryIO]]:
 
 
 def row_table(file: StoredFile, footer: Footer) -> pa.Table:
-    """Each of `footer.blobs` is there as a struct of `offset` and `size`."""
+    """Each of `footer.blobs` is there as a struct of `offset` and `size`, or as a list of those."""
     path = derived_path("rows", file.folder.identify(file.name), file.stamp)
     return arrow.open_file(derive(path, lambda out: arrow.write_table(out, _make_row_table(file, footer)))).read_all()
 
@@ -117,9 +118,11 @@ def _make_row_table(file: StoredFile, footer: Footer) -> pa.Table:
         for name in footer.blobs:
             offsets: list[int] = []
             sizes: list[int] = []
+            lengths = [0]
             for group in range(parquet.num_row_groups):
                 finder = _Finder(local, _chunk_of(parquet.metadata.row_group(group), name), file.shown)
-                for values in _blobs_in(parquet, group, name):
+                for values, lengths_of_lists in _blobs_in(parquet, group, name):
+                    lengths += lengths_of_lists
                     for value in values:
                         sizes.append(len(value or b""))
                         if value is None:
@@ -129,6 +132,8 @@ def _make_row_table(file: StoredFile, footer: Footer) -> pa.Table:
                         unpacked_size += sizes[-1]
             places = [pa.array(offsets, pa.int64()), pa.array(sizes, pa.int64())]
             columns[name] = pa.StructArray.from_arrays(places, ["offset", "size"])
+            if name in footer.lists:
+                columns[name] = pa.LargeListArray.from_arrays(np.cumsum(lengths), columns[name])
     return pa.table(columns)
 
 
@@ -175,17 +180,23 @@ class _Finder:
         raise ShardError.of(self._shown, "is damaged: a value is not where its column chunk should have it")
 
 
-def _blobs_in(parquet: pq.ParquetFile, group: int, name: str) -> Iterator[list[bytes | None]]:
+def _blobs_in(parquet: pq.ParquetFile, group: int, name: str) -> Iterator[tuple[list[bytes | None], list[int]]]:
+    """Yields the values of some rows at a time, and for a column of lists, how many each of these rows has."""
     for batch in parquet.iter_batches(_ROWS_AT_ONCE, [group], [name], use_threads=False):
         column = batch.column(name)
+        lengths = []
+        if arrow.is_list(column.type):
+            lengths = [length or 0 for length in column.value_lengths().to_pylist()]
+            column = column.flatten()
         if pa.types.is_struct(column.type):
             column = column.flatten()[column.type.get_field_index("bytes")]
-        yield column.to_pylist()
+        yield column.to_pylist(), lengths
 
 
 def _chunk_of(row_group: Any, name: str) -> Any:
     chunks = (row_group.column(number) for number in range(row_group.num_columns))
-    return next(chunk for chunk in chunks if chunk.path_in_schema in (name, f"{name}.bytes"))
+    path = re.compile(re.escape(name) + r"(\.(list|bag)\.\w+|\.array)?(\.bytes)?")
+    return next(chunk for chunk in chunks if path.fullmatch(chunk.path_in_schema))
 
 
 def _read_footer(file: StoredFile) -> dict[str, Any]:
@@ -195,8 +206,20 @@ def _read_footer(file: StoredFile) -> dict[str, Any]:
     except (pa.ArrowException, OSError) as error:
         raise ShardError.of(file.shown, f"cannot be read as Parquet: {error}".rstrip(".\n")) from None
     features = _features(metadata)
-    blobs = [field.name for field in schema if _is_blob(field.type)]
-    images = [name for name in blobs if _is_image(name, schema.field(name).type, features.get(name, {}))]
+    blobs = []
+    lists = []
+    images = []
+    for field in schema:
+        is_list = arrow.is_list(field.type)
+        type = field.type.value_type if is_list else field.type
+        is_image = _is_blob(type) and _is_image(field.name, type, features.get(field.name, {}))
+        if is_image:
+            images.append(field.name)
+        if is_image and is_list:
+            lists.append(field.name)
+        if is_image or _is_blob(field.type):
+            blobs.append(field.name)
+    images.sort(key=lambda name: (is_named_as_a_map(name), name in lists))
 
     nulls = {}
     is_plain = True
@@ -204,6 +227,8 @@ def _read_footer(file: StoredFile) -> dict[str, Any]:
         chunks = [_chunk_of(metadata.row_group(group), name) for group in range(metadata.num_row_groups)]
         is_told = all(chunk.statistics and chunk.statistics.has_null_count for chunk in chunks)
         nulls[name] = sum(chunk.statistics.null_count for chunk in chunks) if is_told else None
+        if name in lists and nulls[name]:  # Empty lists are counted together with the gaps in others.
+            nulls[name] = None
         for chunk in chunks:
             if chunk.compression != "UNCOMPRESSED" or any("DELTA" in encoding for encoding in chunk.encodings):
                 is_plain = False
@@ -211,9 +236,17 @@ def _read_footer(file: StoredFile) -> dict[str, Any]:
     for name, feature in features.items():
         if feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list):
             class_names[name] = [str(label) for label in feature["names"]]
-    return vars(
-        Footer(metadata.num_rows, tuple(schema.names), tuple(blobs), tuple(images), nulls, is_plain, class_names)
+    footer = Footer(
+        rows=metadata.num_rows,
+        columns=tuple(schema.names),
+        blobs=tuple(blobs),
+        lists=tuple(lists),
+        images=tuple(images),
+        nulls=nulls,
+        is_plain=is_plain,
+        class_names=class_names,
     )
+    return vars(footer)
 
 
 def _footer_bytes(file: StoredFile) -> bytes:
@@ -250,10 +283,12 @@ def _features(metadata: Any) -> dict[str, dict[str, Any]]:
 def _is_blob(type: pa.DataType) -> bool:
     if pa.types.is_struct(type) and {field.name for field in type} == {"bytes", "path"}:
         type = type.field("bytes").type
-    return pa.types.is_binary(type) or pa.types.is_large_binary(type)
+    return pa.types.is_binary(type) or pa.types.is_large_binary(type) or pa.types.is_binary_view(type)
 
 
 def _is_image(name: str, type: pa.DataType, feature: dict[str, Any]) -> bool:
+    if isinstance(feature.get("feature"), dict):  # That of a list.
+        feature = feature["feature"]
     if feature.get("_type", "Value") != "Value":
         return feature["_type"] == "Image"
     is_named_so = f".{name.lower()}" in IMAGE_EXTENSIONS or re.search("image|img", name, re.IGNORECASE)

@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from streamdata.errors import ShardError
 from streamdata.formats import arrow
-from streamdata.formats.decoders import EncodedImage
+from streamdata.formats.decoders import EncodedImage, ImageList
 from streamdata.formats.sources import Places
+from streamdata.order.hashing import Ints
 from streamdata.shards import parquet
 from streamdata.shards.left_out import FAILED_DOWNLOADS, ROWS_WITHOUT_IMAGE, LeftOut
 from streamdata.shards.parquet import NO_VALUE, ROW, Footer, UnpackedBlobs
@@ -24,14 +25,36 @@ _USUAL_LABELS = ("label", "cls")
 _USUAL_KEYS = ("key", "__key__")
 
 
+class _Blobs:
+    """Where the values of a column of bytes lie. A row has one, or in a column of lists any number."""
+
+    def __init__(self, column: pa.Array) -> None:
+        self.is_list = arrow.is_list(column.type)
+        starts = column.offsets.to_numpy() if self.is_list else np.arange(len(column) + 1)
+        places = column.values if self.is_list else column
+        offsets = places.field("offset").to_numpy()
+        is_there = offsets != NO_VALUE
+        self._starts = np.concatenate([[0], np.cumsum(is_there)])[starts]
+        self._offsets = offsets[is_there]
+        self._sizes = places.field("size").to_numpy()[is_there]
+
+    def filled_rows(self) -> Ints:
+        return np.flatnonzero(np.diff(self._starts))
+
+    def places(self, row: int) -> list[tuple[int, int]]:
+        """Returns the offset and size of each of a row's values."""
+        numbers = range(self._starts[row], self._starts[row + 1])
+        return [(self._offsets.item(number), self._sizes.item(number)) for number in numbers]
+
+
 class _Rows:
     """A row table, taken apart for quick look-ups. Its samples are the rows that have an image."""
 
     def __init__(self, table: pa.Table, footer: Footer, image: str | None) -> None:
         self.columns = {name: table[name].combine_chunks() for name in table.column_names}
-        self.offsets = {name: self.columns[name].field("offset").to_numpy() for name in footer.blobs}
-        self.sizes = {name: self.columns[name].field("size").to_numpy() for name in footer.blobs}
-        self.samples = np.flatnonzero(self.offsets[image] != NO_VALUE) if image else np.arange(len(table))
+        self.blobs = {name: _Blobs(self.columns[name]) for name in footer.blobs}
+        self.cells = {name: arrow.Cells(column) for name, column in self.columns.items() if name not in self.blobs}
+        self.samples = self.blobs[image].filled_rows() if image else np.arange(len(table))
         self.stems = self.columns[ROW]
         for name in _USUAL_KEYS:
             if name in self.columns and not self.columns[name].null_count and name not in footer.blobs:
@@ -136,8 +159,8 @@ class ParquetShard(Shard):
         spans: list[Span] = []
         for member in members:
             name = entry.members[member]
-            if name in rows.offsets and rows.sizes[name][entry.address]:
-                spans.append((self.file, int(rows.offsets[name][entry.address]), int(rows.sizes[name][entry.address])))
+            if name in rows.blobs:
+                spans += [(self.file, offset, size) for offset, size in rows.blobs[name].places(entry.address) if size]
         return spans
 
     def unpack(self, entry: RowEntry, members: Sequence[int], blobs: list[memoryview]) -> list[Any]:
@@ -146,13 +169,17 @@ class ParquetShard(Shard):
         values = []
         for member in members:
             name = entry.members[member]
-            if name not in rows.offsets:
-                values.append(rows.columns[name][entry.address].as_py())
-            elif rows.offsets[name][entry.address] == NO_VALUE:
+            if name not in rows.blobs:
+                values.append(rows.cells[name][entry.address])
+                continue
+            found = ImageList()
+            for _, size in rows.blobs[name].places(entry.address):
+                blob = next(unused) if size else memoryview(b"")
+                found.append(EncodedImage(blob, keep_mode=True) if name in self.index.footer.images else bytes(blob))
+            if not found:
                 values.append(None)
             else:
-                blob = next(unused) if rows.sizes[name][entry.address] else memoryview(b"")
-                values.append(EncodedImage(blob) if name in self.index.footer.images else bytes(blob))
+                values.append(found if rows.blobs[name].is_list else found[0])
         return values
 
     def stems(self) -> Iterator[str]:

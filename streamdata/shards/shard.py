@@ -121,3 +121,7 @@ class Shard(ABC):
         if "stem" in names:
             return pa.table({"stem": pa.array(list(self.stems()), pa.string())})
         return arrow.no_columns(self.count)
+
+    def read_field(self, name: str) -> "pa.Table | None":
+        """Returns a column for a field to take its values from. Unlike a filter, that needs no one type for them."""
+        return self.read_columns([name])

@@ -1,8 +1,7 @@
 """The columns of a tar: those of the Parquet file beside it, or else the top-level keys of its JSON members."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
@@ -10,17 +9,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from streamdata.account import is_many
-from streamdata.errors import ConfigError, SampleError, ShardError, warn
+from streamdata.errors import ConfigError, ShardError, warn
 from streamdata.formats import arrow
-from streamdata.formats.sources import Places, look_up
+from streamdata.shards.json_columns import JsonColumns
 from streamdata.shards.shard import Shard
 from streamdata.shards.table import Table
-from streamdata.storage.derived import derive, derived_path
-from streamdata.storage.spans import read_spans
 from streamdata.storage.stored_file import StoredFile
 
 _KEY_COLUMNS = ("key", "__key__")
-_READ_AT_ONCE = 4096
 
 
 def read_columns(table: Table, beside: StoredFile | None, names: Sequence[str], shard: Shard) -> pa.Table:
@@ -31,8 +27,7 @@ def read_columns(table: Table, beside: StoredFile | None, names: Sequence[str], 
     elif beside:
         columns = _columns_beside(beside, stems, others)
     else:
-        in_json = json_columns(shard)
-        columns = in_json.select([name for name in others if name in in_json.column_names])
+        columns = JsonColumns(shard).typed(others)
     return columns.append_column("stem", stems) if "stem" in names else columns
 
 
@@ -78,20 +73,6 @@ def _columns_beside(file: StoredFile, stems: pa.Array, names: Sequence[str]) -> 
     return table.select(wanted).take(rows) if wanted else arrow.no_columns(len(stems))
 
 
-def json_columns(shard: Shard) -> pa.Table:
-    """All of them, since they cost a read of every sample. So they are cached."""
-    path = derived_path(
-        "json",
-        shard.file.folder.identify(shard.file.name),
-        shard.file.stamp,
-        shard.index.rule,
-        shard.index.grouping,
-        shard.encoding,
-    )
-    table = arrow.open_file(derive(path, lambda file: arrow.write_table(file, _read_json(shard)))).read_all()
-    return table if table.num_columns else arrow.no_columns(shard.count)
-
-
 @contextmanager
 def _opened(file: StoredFile) -> Iterator[pq.ParquetFile]:
     try:
@@ -113,40 +94,3 @@ def _rows_of(stems: pa.Array, keys: pa.Array) -> pa.Array:
     if rows.null_count:  # The tar may have been packed with its folder.
         rows = pc.coalesce(rows, pc.index_in(pc.replace_substring_regex(stems, "^.*/", ""), keys.cast(pa.string())))
     return rows
-
-
-def _read_json(shard: Shard) -> pa.Table:
-    columns: dict[str, list[Any]] = {}
-    for start in range(0, shard.count, _READ_AT_ONCE):
-        rows = range(start, min(start + _READ_AT_ONCE, shard.count))
-        for row, document in _documents(shard, rows):
-            for name, value in document.items():
-                if name not in columns:
-                    columns[name] = [None] * shard.count
-                columns[name][row] = value
-    return pa.table(
-        {name.encode(errors="replace").decode(): arrow.array_of(values) for name, values in columns.items()}
-    )
-
-
-def _documents(shard: Shard, rows: range) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Those that are JSON objects. A sample without one has empty columns."""
-    located = []
-    spans = []
-    for row in rows:
-        entry = shard.entry(row)
-        members, [reader] = look_up((".json",), entry.members, Places(encoding=shard.encoding))
-        if reader:
-            with suppress(SampleError):
-                spans += shard.locate(entry, members)
-                located.append((row, entry, members, reader[1]))
-
-    for (row, entry, members, decode), blob in zip(located, read_spans(spans, by_range=set())):
-        try:
-            document = decode(shard.unpack(entry, members, [blob])[0], entry.key)
-        except SampleError as error:
-            topic = f"json columns {shard.file.folder.identify()}"
-            warn(f"The columns of {entry.key} are empty, as are those of any others like it: {error}.", once_for=topic)
-            continue
-        if isinstance(document, dict):
-            yield row, document

@@ -72,15 +72,23 @@ class TarShard(Shard):
 
     def column_names(self) -> list[str]:
         from streamdata.shards import tar_columns
+        from streamdata.shards.json_columns import JsonColumns
 
         if self._beside.file:
             return tar_columns.names_beside(self._beside.file)
-        return tar_columns.json_columns(self).column_names
+        return JsonColumns(self).names
 
     def read_columns(self, names: Sequence[str]) -> Any:
         from streamdata.shards import tar_columns
 
         return tar_columns.read_columns(self.index.known_table(), self._beside.file, names, self)
+
+    def read_field(self, name: str) -> Any:
+        from streamdata.shards.json_columns import JsonColumns
+
+        if self._beside.file:
+            return self.read_columns([name])
+        return JsonColumns(self).as_written(name)
 
     def _moved(self, entry: RowEntry) -> ShardError:
         return self.index.stale_error(f"is damaged or has changed: {entry.key} is not where it was")
