@@ -53,7 +53,7 @@ class NumberType:
             raise SampleError(f"its {source} is not numeric, as that of the others is: {as_python(value)!r:.60}")
         if self.shape not in (None, numbers.shape):
             raise DataError(
-                f"{source} has the shape {self.shape} in the samples that were looked at, and {numbers.shape} in {key}.",
+                f"{source} has the shape {self.shape} in the samples looked at, and {numbers.shape} in {key}.",
                 f"To get lists of any length, give the field a transform: Field({source!r}, lambda value: value).",
             )
         cast = exactly(numbers, self.dtype)

@@ -22,7 +22,7 @@ _NUMBER_TYPES = {
 
 
 class Cells:
-    """A column whose rows come as `values.py` describes: numbers and vectors in their own type, without Python lists."""
+    """A column whose rows come as `values.py` describes, so that numbers and vectors keep their type."""
 
     def __init__(self, column: pa.Array | pa.ChunkedArray) -> None:
         self._column = column
@@ -217,6 +217,11 @@ def _as_vector(values: pa.Array) -> NDArray[Any] | None:
         return None
     dtype = _NUMBER_TYPES[values.type]
     return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize).reshape(shape).copy()
+
+
+def from_numpy(numbers: NDArray[Any]) -> pa.Array:
+    """`pa.array` is avoided, since it spends half a second on importing pandas."""
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, pa.py_buffer(numbers)])
 
 
 def true_rows(flags: pa.Array | pa.ChunkedArray) -> NDArray[np.int64]:

@@ -17,6 +17,8 @@ from streamdata.shards.table import Table
 from streamdata.storage.stored_file import StoredFile
 
 _KEY_COLUMNS = ("key", "__key__")
+_MOST_DIGITS = 18  # So many fit an int64.
+_MOST_SPREAD = 8  # Of counted keys, in numbers for each.
 
 
 def read_columns(table: Table, beside: StoredFile | None, names: Sequence[str], shard: Shard) -> pa.Table:
@@ -61,7 +63,11 @@ def _columns_beside(file: StoredFile, stems: pa.Array, names: Sequence[str]) -> 
         wanted = [name for name in names if name in present]
         table = parquet.read(list(dict.fromkeys([key, *wanted])), use_threads=False)
 
-    rows = _rows_of(stems, arrow.plain(table[key]).combine_chunks())
+    keys = arrow.plain(table[key]).combine_chunks()
+    rows = _rows_of_counted(stems, keys)
+    if rows is None:
+        rows = _rows_of(stems, keys)
+        _refuse_ambiguous_keys(file, table, keys, rows)
     if rows.null_count:
         example = stems.filter(rows.is_null())[0]
         count = f"{rows.null_count:,} of its tar's {len(stems):,} samples"
@@ -83,6 +89,44 @@ def _opened(file: StoredFile) -> Iterator[pq.ParquetFile]:
                 raise ShardError(f"{file.shown} cannot be read as Parquet: {error}") from None
     except ShardError as error:  # The usual advice would be to skip it, and it is no shard.
         raise ConfigError(error.problem, "Download it again, or move it away from its tar.") from None
+
+
+def _rows_of_counted(stems: pa.Array, keys: pa.Array) -> pa.Array | None:
+    """Returns each stem's row where that takes no hashing, and else None.
+
+    That is so if the file is in the tar's order, or if its keys count up in some order, as img2dataset's do.
+    """
+    if stems.equals(keys):
+        return arrow.from_numpy(np.arange(len(stems)))
+    if keys.type != pa.string() or keys.null_count or not len(keys) or not len(stems):
+        return None
+    both = pa.concat_arrays([stems, keys])
+    lengths = pc.min_max(pc.binary_length(both))
+    if not lengths["min"].as_py() == lengths["max"].as_py() <= _MOST_DIGITS or pc.ascii_is_decimal(both).false_count:
+        return None
+    numbers = np.from_dlpack(both.cast(pa.int64()))
+    numbers = numbers - numbers.min()
+    if numbers.max() > _MOST_SPREAD * len(both):
+        return None
+    row_by_number = np.full(numbers.max() + 1, -1)
+    row_by_number[numbers[len(stems) :]] = np.arange(len(keys))
+    rows = row_by_number[numbers[: len(stems)]]
+    has_repeats = np.count_nonzero(row_by_number >= 0) < len(keys)
+    return None if has_repeats or rows.min() < 0 else arrow.from_numpy(rows)
+
+
+def _refuse_ambiguous_keys(file: StoredFile, table: pa.Table, keys: pa.Array, rows: pa.Array) -> None:
+    """Raises if the key of one of these rows is also that of another row, which has other values."""
+    if pc.count_distinct(keys).as_py() == len(keys) - keys.null_count:
+        return
+    used = set(rows.to_pylist())
+    values = [repr(row) for row in table.to_pylist()]  # As text, so that NaN equals NaN.
+    for row, first in enumerate(pc.index_in(keys, keys).to_pylist()):
+        if first in used and values[row] != values[first]:
+            raise ConfigError(
+                f"{file.shown} has the key {keys[row]} more than once, with different values.",
+                "Keep one row for each key, or give the file exactly the tar's samples, in the tar's order.",
+            )
 
 
 def _rows_of(stems: pa.Array, keys: pa.Array) -> pa.Array:

@@ -6,7 +6,8 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.support.shards import sample, write_tar
+from streamdata import open_dataset
+from tests.support.shards import jpeg, sample, write_tar
 
 
 def facts(number):
@@ -39,3 +40,38 @@ def write_described_shards(folder, counts, *, first=0, in_json=False):
             rows = [*map(facts, numbers), facts(900_000 + shard) | {"width": None}]
             write_parquet(folder / f"{shard:05d}.parquet", random.Random(shard).sample(rows, len(rows)))
     return folder
+
+
+CONTAINERS = ["json", "beside", "parquet", "joined"]
+
+
+def store_columns(folder, container, columns, shard_size=2):
+    """Opens samples with these columns: in JSON members, beside the tars, in Parquet shards, or in a joined table.
+
+    A column is a list or an Arrow array. Each sample's stem is its row.
+    """
+    count = len(next(iter(columns.values())))
+    stems = [f"{number:06d}" for number in range(count)]
+    table = None if container == "json" else pa.table({"key": stems, **columns})
+    (folder / "data").mkdir(parents=True)
+    for shard, first in enumerate(range(0, count, shard_size)):
+        numbers = range(first, min(count, first + shard_size))
+        path = folder / f"data/{shard:05d}"
+        if container == "parquet":
+            files = [{"bytes": jpeg(), "path": None}] * len(numbers)
+            pq.write_table(table.take(list(numbers)).append_column("image", [files]), path.with_suffix(".parquet"))
+            continue
+        members = []
+        for number in numbers:
+            members += sample(number, jpeg())
+            if container == "json":
+                document = {name: values[number] for name, values in columns.items()}
+                members.append((f"{stems[number]}.json", json.dumps(document)))
+        write_tar(path.with_suffix(".tar"), members)
+        if container == "beside":
+            pq.write_table(table.take(list(reversed(numbers))), path.with_suffix(".parquet"))
+    data = open_dataset(folder / "data")
+    if container != "joined":
+        return data
+    pq.write_table(table.take(list(reversed(range(count)))), folder / "table.parquet")
+    return data.join(folder / "table.parquet", on={"stem": "key"})
