@@ -206,7 +206,8 @@ class _Opener:
         classes = side_files.lines(CLASS_NAMES, entry.encoding)
         if not classes:
             classes = next(filter(None, (shard.class_names for shard in shards)), None)
-        return Dataset(Blend([source]), classes, side_files.lines(TEMPLATES, entry.encoding))
+        dataset = Dataset(Blend([source]), classes, side_files.lines(TEMPLATES, entry.encoding))
+        return dataset if places.label else _without_unlabelled(dataset, found)
 
 
 @contextmanager
@@ -227,6 +228,18 @@ def _map(opening: Callable[[T], Dataset], parts: Sequence[T], *, at_once: bool) 
     if at_once:
         return map_in_threads(opening, parts)
     return [opening(part) for part in parts]
+
+
+def _without_unlabelled(dataset: Dataset, found: ShardListing) -> Dataset:
+    """Leaves out the samples whose `alt_label` is negative, as timm does. They have no class under those labels."""
+    for place in dict.fromkeys(filter(None, map(found.side_files.labels.get, found.names))):
+        from streamdata.columns.engine import quoted
+
+        name = place.removeprefix(".json:")
+        if name in blend_of(dataset).column_names():
+            labelled = dataset.where(f"NOT coalesce(TRY_CAST({quoted(name)} AS BIGINT) < 0, false)")
+            dataset = labelled if len(labelled) < len(dataset) else dataset
+    return dataset
 
 
 def _where_class_names_are(found: ShardListing) -> SideFiles:

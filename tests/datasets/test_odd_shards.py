@@ -186,3 +186,13 @@ def test_timms_alt_label_is_the_label_of_its_split(tmp_path):
     write(tmp_path / "_info.json", json.dumps({"splits": splits}))
     assert [contents(open_dataset(tmp_path, split=split)) for split in splits] == [[0], [7]]
     assert contents(open_dataset(tmp_path, split="real", label=".cls")) == [1]
+
+
+def test_a_sample_whose_alt_label_is_negative_is_left_out_as_by_timm(tmp_path):
+    members = []
+    for number, label in enumerate([7, -1, 0]):
+        members += [*sample(number), (f"{number:06d}.json", json.dumps({"real": label}))]
+    write_tar(tmp_path / "0.tar", members)
+    write(tmp_path / "_info.json", json.dumps({"splits": {"real": {"filenames": ["0.tar"], "alt_label": "real"}}}))
+    assert contents(open_dataset(tmp_path)) == [7, 0]
+    assert contents(open_dataset(tmp_path, label=".json:real")) == [7, -1, 0]

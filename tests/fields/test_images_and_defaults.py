@@ -50,7 +50,7 @@ def masked(tmp_path):
 
 
 def everything(data, fields, batch_size=4, **options):
-    with Loader(data, batch_size, fields=fields, **{"num_workers": 0, **options}) as loader:
+    with Loader(data, batch_size, fields=fields, shuffle=False, **{"num_workers": 0, **options}) as loader:
         return [row for batch in loader for row in batch]
 
 
@@ -133,7 +133,7 @@ def test_a_default_of_none_keeps_the_sample_and_skips_the_transform(masked, tran
 @pytest.mark.parametrize("default", [torch.zeros(3, 8, 8), Image.new("L", (5, 5))])
 def test_a_default_is_a_result_if_it_is_a_tensor_and_else_goes_through_the_transform(masked, default):
     field = Field(".mask.png", ImageTransform(8, mean=0, std=1), default=default)
-    masks = next(iter(Loader(masked, 4, fields=field)))
+    masks = next(iter(Loader(masked, 4, fields=field, shuffle=False)))
     assert (masks[:, 0, 0, 0] * 255).round().tolist() == [0, 1, 0, 3]
 
 
@@ -146,7 +146,7 @@ def test_a_default_leaves_the_crop_of_a_mask_like_its_images(masked):
 
 
 def test_a_default_does_not_hide_a_mistyped_or_damaged_member(tmp_path, masked):
-    with pytest.raises(DataError, match="'.maks.png'"):
+    with pytest.raises(DataError, match="maks"):
         everything(masked, Field(".maks.png", default=None))
     data = open_dataset(write_tar(tmp_path / "1.tar", [*sample(0), ("000000.mask.png", b"damaged"), *sample(1)]))
     assert everything(data, Field(".mask.png", default=None)) == [None]

@@ -1,5 +1,6 @@
 """A value arrives as it was written, in one type, from whichever container."""
 
+import io
 import json
 import math
 
@@ -20,7 +21,7 @@ TYPED = [container for container in CONTAINERS if container != "json"]
 
 
 def batches(data, field, batch_size=2, **options):
-    return list(Loader(data, batch_size, fields=field, num_workers=0, **options))
+    return list(Loader(data, batch_size, fields=field, shuffle=False, num_workers=0, **options))
 
 
 def rows(data):
@@ -41,10 +42,10 @@ def test_nan_and_null_are_alike_in_a_filter_a_field_and_a_draw(tmp_path, contain
 
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_nan_is_empty_within_a_struct_or_a_list_and_as_a_quotient(tmp_path, container):
-    columns = {"scores": [{"a": NAN}, {"a": 1.0}, None], "some": [[1.0], None, [NAN, 0.0]], "side": [0, 2, 0]}
+    columns = {"scores": [{"a": NAN}, {"a": 1.0}, None], "parts": [[1.0], None, [NAN, 0.0]], "side": [0, 2, 0]}
     data = store_columns(tmp_path, container, columns, shard_size=3)
     assert rows(data.where("scores.a > 0.5")) == [1]
-    assert rows(data.where("list_max(some) > 0.5")) == [0]
+    assert rows(data.where("list_max(parts) > 0.5")) == [0]
     assert rows(data.where("side / side > 0.5")) == [1]
 
 
@@ -184,7 +185,7 @@ def test_only_the_image_of_a_parquet_shard_becomes_rgb(tmp_path):
     file = {"bytes": encode(mask, "PNG"), "path": "a.png"}
     pq.write_table(pa.table({"mask": [file], "photo": [{"bytes": jpeg(), "path": "a.jpg"}]}), tmp_path / "0.parquet")
     [([image], [found])] = batches(open_dataset(tmp_path), ("image", "mask"))
-    assert (image.mode, image.size) != ("RGB", mask.size)
+    assert (image.mode, image.size) == ("RGB", Image.open(io.BytesIO(jpeg())).size)
     assert np.asarray(found).tolist() == [[0, 1], [2, 3]]
     assert open_dataset(tmp_path, image="mask")[0]["image"].mode == "RGB"
 
@@ -216,7 +217,7 @@ def test_deep_json_and_long_filters_work_or_are_refused(tmp_path):
     assert rows(data.where("deep IS NOT NULL")) == [0]
     assert batches(data, "deep") == [[deep]]
     assert rows(data.where(" OR ".join(f"n = {2 * n}" for n in range(900)))) == [1]
-    with pytest.raises(DataError, match="too deeply|depth"):
+    with pytest.raises(DataError, match=r"too deeply|depth"):
         data.where(" + ".join(["n"] * 900) + " > 900")
 
 
@@ -235,5 +236,5 @@ def test_a_key_that_is_twice_in_the_parquet_file_beside_a_tar(tmp_path):
 
     pq.write_table(pa.table({"key": sorted(keys), "n": [1, 3, 2], "same": [5, 5, 6]}), tmp_path / "0.parquet")
     assert open_dataset(tmp_path).column("same").to_pylist() == [5, 6, 5]
-    with pytest.raises(DataError, match="0.parquet has the key 000000 more than once"):
+    with pytest.raises(DataError, match=r"0\.parquet has the key 000000 more than once"):
         open_dataset(tmp_path).column("n")

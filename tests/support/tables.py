@@ -52,7 +52,7 @@ def store_columns(folder, container, columns, shard_size=2):
     """
     count = len(next(iter(columns.values())))
     stems = [f"{number:06d}" for number in range(count)]
-    table = None if container == "json" else pa.table({"key": stems, **columns})
+    table = None if container == "json" else pa.table({"key": stems} | {n: _typed(c) for n, c in columns.items()})
     (folder / "data").mkdir(parents=True)
     for shard, first in enumerate(range(0, count, shard_size)):
         numbers = range(first, min(count, first + shard_size))
@@ -75,3 +75,10 @@ def store_columns(folder, container, columns, shard_size=2):
         return data
     pq.write_table(table.take(list(reversed(range(count)))), folder / "table.parquet")
     return data.join(folder / "table.parquet", on={"stem": "key"})
+
+
+def _typed(column):
+    try:
+        return column if isinstance(column, pa.Array) else pa.array(column)
+    except OverflowError:
+        return pa.array(column, pa.uint64())
