@@ -1,4 +1,7 @@
-"""Filters and joins: against DuckDB alone at two sizes, their cost in loading, remote subsets, and Parquet shards."""
+"""Filters and joins: against DuckDB alone at two sizes, their cost in loading, remote subsets, and Parquet shards.
+
+Each is also set beside an earlier commit.
+"""
 
 import argparse
 import json
@@ -18,6 +21,7 @@ import webdataset
 
 from benchmarks.contenders import Job
 from benchmarks.race import ROOT, Contender, race
+from benchmarks.regression import install
 from benchmarks.workloads import photos, print_table, setting
 from streamdata import ImageTransform, Loader, open_dataset
 from tests.support.server import Server
@@ -46,9 +50,9 @@ print(time.perf_counter() - start, max(peak, private()) - before)
 """
 
 
-def timed(setup: str, work: str) -> tuple[float, float]:
+def timed(setup: str, work: str, installed_in: str | Path = ROOT) -> tuple[float, float]:
     script = _TIMED.format(setup=setup, work=work)
-    seconds, memory = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
+    seconds, memory = subprocess.check_output([sys.executable, "-c", script], cwd=installed_in, text=True).split()
     return float(seconds), float(memory)
 
 
@@ -86,7 +90,12 @@ def write_metadata(folder: Path, shards: int) -> None:
     os.sync()
 
 
-def queries(args: argparse.Namespace, shards: int) -> list[list[str]]:
+def forget_results() -> None:
+    for folder in Path(os.environ["STREAMDATA_CACHE"]).glob("columns-v*"):
+        shutil.rmtree(folder)
+
+
+def queries(args: argparse.Namespace, shards: int, earlier: str) -> list[list[str]]:
     folder = args.scratch / f"rows-{shards}"
     write_metadata(folder, shards)
     imports = "import duckdb, pyarrow.parquet, pyarrow.compute, streamdata.datasets.opening"
@@ -111,14 +120,16 @@ def queries(args: argparse.Namespace, shards: int) -> list[list[str]]:
     for name, (ours, duckdbs) in ours_and_duckdbs.items():
         rounds = []
         for _ in range(args.query_rounds):
-            shutil.rmtree(Path(os.environ["STREAMDATA_CACHE"], "columns-v1"), ignore_errors=True)
-            rounds.append([timed(connected, duckdbs), timed(opened, ours), timed(opened, ours)])
+            forget_results()
+            then = [timed(opened, ours, earlier), timed(opened, ours, earlier)]
+            forget_results()
+            rounds.append([timed(connected, duckdbs), timed(opened, ours), timed(opened, ours), *then])
         timed(opened, f"{ours}.save('{folder}/{name}.subset')")
         from_file = f"streamdata.open_dataset('{folder}/{name}.subset')"
         timed(imports, from_file)
         saved, saved_memory = timed(imports, from_file)
         opening, _ = timed(imports, f"streamdata.open_dataset('{folder}/shards')")
-        (alone, _), (first, memory), (again, again_memory) = np.median(rounds, axis=0)
+        (alone, _), (first, memory), (again, again_memory), then, again_then = np.median(rounds, axis=0)
         rows.append(
             [
                 f"`{name}`, {shards * ROWS_IN_A_SHARD:,} rows",
@@ -126,6 +137,7 @@ def queries(args: argparse.Namespace, shards: int) -> list[list[str]]:
                 f"{first:.2f} s: {first / alone:.1f}×, {memory / 1e6:,.0f} MB",
                 f"{again:.3f} s: {again / first:.1%}, {again_memory / 1e6:,.0f} MB",
                 f"{saved:.3f} s: {saved / (opening + first):.1%}, {saved_memory / 1e6:,.0f} MB",
+                f"{first / then[0]:.2f}×, {memory / then[1]:.2f}×; {again / again_then[0]:.2f}×",
             ]
         )
     shutil.rmtree(folder)
@@ -153,19 +165,28 @@ def write_photos(folder: Path, images: list[bytes], samples: int) -> None:
         pq.write_table(table, folder / f"snappy/{shard}.parquet", 100)
     captions = {"uid": [f"{n:032x}" for n in range(samples)], "better": [f"photo {n}" for n in range(samples)]}
     pq.write_table(pa.table(captions), folder / "captions.parquet")
+    numbers = np.random.default_rng(0).random((samples, 768)).astype(np.float16)
+    vectors = pa.FixedSizeListArray.from_arrays(numbers.ravel(), 768)
+    scores = {"uid": captions["uid"], "scalar": numbers[:, 0].astype(np.float32), "vector": vectors}
+    pq.write_table(pa.table(scores), folder / "scores.parquet")
     os.sync()
 
 
-def loading(args: argparse.Namespace, folder: Path) -> None:
+def loading(args: argparse.Namespace, folder: Path, earlier: str) -> None:
     def contender(source: str, **options: object) -> Contender:
         return Contender("curated", Job(str(folder / source), args.workers, options=options))
 
+    curated = {"where": "similarity >= 0.3", "join": str(folder / "captions.parquet"), "text": "better"}
     contenders = {
         "tars": contender("tars"),
-        "curated": contender("tars", where="similarity >= 0.3", join=str(folder / "captions.parquet"), text="better"),
+        "curated": contender("tars", **curated),
+        "curated, then": contender("tars", **curated, installed_in=earlier),
+        "scalar": contender("tars", join=str(folder / "scores.parquet"), field="scalar"),
+        "vector": contender("tars", join=str(folder / "scores.parquet"), field="vector"),
         "a tenth": contender("tars", where="similarity >= 0.9"),
         "webdataset": contender("tars", loader="webdataset", least=0.9),
         "plain": contender("plain"),
+        "plain, then": contender("plain", installed_in=earlier),
         "snappy": contender("snappy"),
         "datasets, plain": contender("plain", loader="datasets"),
         "datasets, snappy": contender("snappy", loader="datasets"),
@@ -173,8 +194,11 @@ def loading(args: argparse.Namespace, folder: Path) -> None:
     results = race(contenders, args.rounds)
     comparisons = [
         ("a filter and a joined caption, against neither", "curated", "tars", "≥ 0.9×"),
+        (f"the same, against {args.against}", "curated", "curated, then", "≥ 0.9×"),
+        ("a field of 768 float16, against a scalar", "vector", "scalar", "≥ 0.9×"),
         ("keeping a tenth, against webdataset's `select`", "a tenth", "webdataset", "≥ 5×"),
         ("uncompressed Parquet, against tars", "plain", "tars", "≥ 0.8×"),
+        (f"uncompressed Parquet, against {args.against}", "plain", "plain, then", "≥ 0.9×"),
         ("Snappy Parquet, against tars", "snappy", "tars", ""),
         ("uncompressed Parquet, against `datasets` streaming", "plain", "datasets, plain", "≥ 3×"),
         ("Snappy Parquet, against `datasets` streaming", "snappy", "datasets, snappy", "≥ 3×"),
@@ -202,11 +226,14 @@ if __name__ == "__main__":
     parser.add_argument("--shards", type=int, default=1000, help="of 10,000 rows; each takes 5 MB of scratch space")
     parser.add_argument("--query-rounds", type=int, default=3)
     parser.add_argument("--only", choices=("queries", "loading"))
+    parser.add_argument("--against", default="b2b0a57", help="a commit; by default that of the last release")
     with setting(__doc__, parser=parser) as args:
+        earlier = install(args.against, args.scratch / "earlier")
         if args.only != "loading":
             header = ["", "DuckDB alone", "first (≤ 3×, 2 GB)", "again (≤ 10%, 100 MB)", "as a saved subset (the same)"]
-            print_table(header, [*queries(args, args.shards // 10), *queries(args, args.shards)])
+            header.append(f"against {args.against}: first, its memory; again (≤ 1.1×)")
+            print_table(header, [*queries(args, args.shards // 10, earlier), *queries(args, args.shards, earlier)])
         if args.only != "queries":
             write_photos(args.scratch / "photos", photos(args.photos, "web"), 16_000)
-            loading(args, args.scratch / "photos")
+            loading(args, args.scratch / "photos", earlier)
             remote_subset(args.scratch / "photos/tars")

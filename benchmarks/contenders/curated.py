@@ -17,7 +17,8 @@ def _ours(job: Job) -> Iterator[Any]:
         data = data.join(options["join"], on="uid")
     if "where" in options:
         data = data.where(options["where"])
-    loader = Loader(data, job.batch_size, image_transform=ImageTransform(SIZE), num_workers=job.workers)
+    fields = ("image", "text", options.get("field", "key"))
+    loader = Loader(data, job.batch_size, fields=fields, image_transform=ImageTransform(SIZE), num_workers=job.workers)
     yield (images for images, _, _ in loader.stream())
 
 

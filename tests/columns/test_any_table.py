@@ -90,9 +90,8 @@ def test_batches_filters_and_joins_agree_with_plain_python(container, draw):
             assert repr([value for batch in plain for value in batch]) == repr(filled)
 
             if not isinstance(filled[0], list):
-                assert repr([value for batch in batches(data, Field(name, default=None)) for value in batch]) == repr(
-                    expected
-                )
+                with_gaps = [value for batch in batches(data, Field(name, default=None)) for value in batch]
+                assert repr(with_gaps) == repr(expected)
                 bound = filled[-1]
                 above = [n for n, value in enumerate(expected) if value is not None and value > bound]
                 assert passing(data, f"{quoted(name)} > {as_sql(bound)}") == above
