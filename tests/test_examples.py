@@ -27,6 +27,7 @@ def test_a_killed_run_resumes_with_the_same_losses_and_evaluates_the_same_on_oth
     assert float(last) < 0.6 * float(first)
 
     report = torchrun(3, "examples/evaluate_retrieval.py", tmp_path / "run/validation", tmp_path / "run/clip.pt").stdout
-    assert report.startswith("193 images") and output.endswith(report)
+    report = report[report.index("193 images") :]  # In some versions of torch, Gloo prints first.
+    assert output.endswith(report)
     assert float(re.search(r"R@1 ([\d.]+)", report)[1]) > 0.15  # Chance is 0.02.
     assert float(re.search(r"colours: ([\d.]+)", report)[1]) > 0.5  # Chance is 0.17.

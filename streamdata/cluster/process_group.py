@@ -48,9 +48,21 @@ def _open_group(rank: int, world_size: int) -> bool:
             "To run the command alone within a job, set WORLD_SIZE=1 and RANK=0."
         )
         return False
-    with reporting_lost_ranks():
+    with reporting_lost_ranks(), _stdout_to_stderr():
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=_MESSAGE_TIMEOUT)
     return True
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """In some versions of torch, Gloo greets on the standard output, where a command's JSON must stand alone."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _wait_for_all_ranks(store: Any, world_size: int) -> bool:

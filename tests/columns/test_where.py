@@ -1,5 +1,6 @@
 """`columns`, `column`, `where` and `select_keys(column=)`."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -100,7 +101,7 @@ print(len(data), "duckdb" in sys.modules, "pyarrow" in sys.modules)
         ("", "Cannot filter"),
         ("width", "gives int64, not true or false"),
         ("url > 3", r"(?s)Cannot compare.*url is string"),
-        ("random() < 0.5", r"(?s)random is not a function.*hash\(stem\)"),
+        ("random() < 0.5", r"(?s)random is not a function.*md5\(stem\)"),
         ("year(now()) > 2000", "now is not a function"),
         ("year(current_date) > 2000", "no column 'current_date'"),
         ("getenv('HOME') = ''", "getenv is not a function"),
@@ -202,3 +203,9 @@ def test_neighbouring_shards_that_lack_a_column_keep_their_rows(tmp_path):
         write_tar(tmp_path / f"{shard}.tar", [("a.jpg", jpeg()), ("a.json", json.dumps(document))])
     with pytest.warns(DataWarning, match=r"2 shard\(s\)"):
         assert open_dataset(tmp_path).column("n").to_pylist() == [None, None, 1, 2]
+
+
+def test_the_manuals_repeatable_tenth_is_that_of_md5(data):
+    stems = data.column("stem").to_pylist()
+    expected = [stem for stem in stems if int(hashlib.md5(stem.encode()).hexdigest()[:8], 16) % 10 == 0]
+    assert data.where("('0x' || left(md5(stem), 8))::BIGINT % 10 = 0").column("stem").to_pylist() == expected != []
