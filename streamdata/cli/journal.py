@@ -16,7 +16,7 @@ _VERSION = 1
 
 def entry_path(file: StoredFile, *settings: object) -> Path:
     """Another version of the shard, other settings or another release have another entry."""
-    key = digest(__version__, file.folder.identify(file.name), file.shown, *file.stamp, *settings)
+    key = digest(__version__, *file.version, file.shown, *settings)
     return cache_home() / f"journal-v{_VERSION}" / key[:2] / key[2:]
 
 

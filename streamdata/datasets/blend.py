@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,23 +12,48 @@ from numpy.typing import NDArray
 from streamdata.datasets.index_maps import Composed, Interleaved
 from streamdata.datasets.reading import BoundRow
 from streamdata.datasets.source import Source, concatenate
-from streamdata.errors import whole_number
+from streamdata.errors import DataError, whole_number
 from streamdata.order.hashing import Ints
 from streamdata.order.mixing import apportion
+from streamdata.shards.bound import BoundShard
 from streamdata.shards.left_out import refuse_lost_samples
 from streamdata.shards.shard import Shard
 
 
 @dataclass(frozen=True)
 class Shares:
-    """What the user asked of a mix."""
+    """What the user asked of a mix.
+
+    In a mix of mixes, the weights or repeats are those of the `parts`. Each part is the shares of an inner mix, with
+    how many sources that has. They are kept, so that a filter changes each inner mix as it would change it alone.
+    """
 
     weights: tuple[float, ...] | None = None
     repeats: tuple[float, ...] | None = None
     length: int | None = None
+    parts: "tuple[tuple[Shares, int], ...]" = ()
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Shares":
+        parts = tuple((cls.from_dict(shares), sources) for shares, sources in saved.get("parts", ()))
+        return replace(cls(**saved), parts=parts)
 
     def quotas(self, sizes: Sequence[int]) -> list[int]:
         """How many samples of an epoch each source gets."""
+        if not self.parts:
+            return self._own_quotas(sizes)
+        inner = []
+        start = 0
+        for shares, sources in self.parts:
+            inner.append(shares.quotas(sizes[start : start + sources]))
+            start += sources
+        outer = self._own_quotas([sum(quotas) for quotas in inner])
+        weights = []
+        for quotas, total in zip(inner, outer):
+            weights += [total * quota / max(1, sum(quotas)) for quota in quotas]
+        return apportion(weights, sum(outer)) if any(outer) else [0] * len(sizes)
+
+    def _own_quotas(self, sizes: Sequence[int]) -> list[int]:
         if self.weights is not None and self.repeats is not None:
             raise ValueError("A mix takes weights or repeats, not both.")
         length = None if self.length is None else whole_number("length", self.length, 1)
@@ -51,6 +78,17 @@ def _check_shares(name: str, shares: Sequence[float], sizes: Sequence[int]) -> N
         raise ValueError(f"There are {len(shares)} {name} for {len(sizes)} datasets. Give one for each.")
     if not all(0 <= share < math.inf for share in shares) or not any(shares):
         raise ValueError(f"{name} must be finite, not negative, and not all zero: {list(shares)}.")
+
+
+def _with_more_classes(one: BoundShard, other: BoundShard) -> BoundShard:
+    for label, (ours, theirs) in enumerate(zip(one.classes or (), other.classes or ())):
+        if ours != theirs:
+            raise DataError(
+                f"Label {label} is {ours!r} in {one.shard.file.shown}, and {theirs!r} in {other.shard.file.shown}, "
+                "so their labels cannot be used together.",
+                "Number the classes alike in both, load them apart, or leave the label out of the fields.",
+            )
+    return max(one, other, key=lambda bound: len(bound.classes or ()))
 
 
 class Blend:
@@ -118,11 +156,34 @@ class Blend:
 
     def slice(self, part: slice) -> "Blend":
         """Returns a plain dataset of a slice of an unshuffled epoch, without listing its samples."""
+        whole = self.as_one_source()
+        return Blend([whole.with_selection(whole.index_map.slice(part))])
+
+    def as_one_source(self) -> Source:
+        """Returns a source whose indices are the positions of an unshuffled epoch."""
         whole = concatenate(self.sources)
-        epoch = whole.index_map
-        if self.shares:
-            epoch = Composed(epoch, self._dataset_order)
-        return Blend([whole.with_selection(epoch.slice(part))])
+        if not self.shares:
+            return whole
+        return whole.with_selection(Composed(whole.index_map, self._dataset_order))
+
+    def refuse_mixed_classes(self) -> None:
+        """Raises `DataError` if one label has different class names in different shards."""
+        longest = None
+        for source in self.sources:
+            named = [bound for bound in source.bound if bound.classes]
+            if len({id(bound.classes) for bound in named}) > 1 and source.selection is not None:
+                in_use = [source.bound[number] for number in source.shards_in_use().tolist()]
+                named = [bound for bound in in_use if bound.classes]
+            for bound in {id(bound.classes): bound for bound in named}.values():
+                longest = bound if longest is None else _with_more_classes(longest, bound)
+
+    @cached_property
+    def has_mixed_classes(self) -> bool:
+        try:
+            self.refuse_mixed_classes()
+        except DataError:
+            return True
+        return False
 
     def source_of(self, samples: Ints) -> Ints:
         return np.searchsorted(self.starts, samples, side="right") - 1

@@ -16,7 +16,7 @@ from streamdata.datasets.source import Source
 from streamdata.errors import ConfigError, DataError, printable, warn
 from streamdata.formats.sources import look_up
 from streamdata.order.hashing import Ints
-from streamdata.shards.bound import MATCHED, OWN_COLUMNS, BoundShard, Joined
+from streamdata.shards.bound import MATCHED, OWN_COLUMNS, BoundShard, Joined, JoinFile
 from streamdata.shards.counting import map_over
 from streamdata.storage.derived import derive, derived_path
 from streamdata.storage.files import digest
@@ -90,7 +90,6 @@ def column(blend: Blend, name: str) -> "pa.Array":
 def join(
     blend: Blend, files: Sequence[StoredFile], on: Mapping[str, str], missing: str, prefix: str, encoding: str | None
 ) -> Blend:
-    from streamdata.formats import arrow
 
     in_use = [_InUse(source) for source in blend.sources]
     shards = [bound for used in in_use for bound in used.shards]
@@ -105,14 +104,15 @@ def join(
             _require_columns(source, on)
         write_join(out, shards, files, on, check_names, encoding)
 
-    tables = map_over(files[0].folder, lambda file: (file.folder.identify(file.name), file.stamp), files)
+    tables = map_over(files[0].folder, lambda file: file.version, files)
     path = derived_path("join", [used.version() for used in in_use], tables, list(on.items()), encoding)
-    their_columns = arrow.open_file(derive(path, write)).schema.names[1:]
+    joined = JoinFile(path, derive(path, write))
+    their_columns = joined.reader.schema.names[1:]
     check_names(their_columns)
 
     names = tuple(prefix + name for name in their_columns)
     batches = iter(range(len(shards)))
-    matching = [_Matching(used, [Joined(path, next(batches), names) for _ in used.shards], on) for used in in_use]
+    matching = [_Matching(used, [Joined(joined, next(batches), names) for _ in used.shards], on) for used in in_use]
     _report(matching, files[0].shown, on, missing)
     return Blend([one.matched_only() if missing == "drop" else one.source for one in matching], blend.shares)
 

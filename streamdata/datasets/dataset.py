@@ -4,6 +4,7 @@ import operator
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -15,6 +16,7 @@ from streamdata.datasets import curation
 from streamdata.datasets.blend import Blend, Shares
 from streamdata.datasets.keep_list import refuse_unsearched, select_keys
 from streamdata.datasets.reading import read_records
+from streamdata.datasets.repeats import refuse_shared_samples
 from streamdata.datasets.source import concatenate
 from streamdata.datasets.subset_file import save_subset
 from streamdata.discovery.catalog import PathLike
@@ -71,6 +73,7 @@ class Dataset:
         """
         if isinstance(index, slice):
             _refuse_moved_indices(self._blend)
+            refuse_shared_samples(self._blend.as_one_source(), index)
             return with_blend(self, self._blend.slice(index))
         positions = as_positions([operator.index(index)], len(self))
         return _read_whole_sample(self._blend, self._blend.in_dataset_order(positions))
@@ -87,10 +90,13 @@ class Dataset:
     def select(self, indices: Iterable[int]) -> "Dataset":
         """The samples at `indices`, in that order; or where a mask of booleans is true.
 
-        Raises `IndexError` for an index outside the dataset.
+        Raises `IndexError` for an index outside the dataset, and `DataError` if the dataset has a sample more than
+        once and only some of its copies are taken.
         """
         _refuse_moved_indices(self._blend)
-        return with_blend(self, self._blend.select(as_positions(indices, len(self))))
+        positions = as_positions(indices, len(self))
+        refuse_shared_samples(self._blend.as_one_source(), positions)
+        return with_blend(self, self._blend.select(positions))
 
     @redacting_errors()
     def select_keys(
@@ -112,7 +118,7 @@ class Dataset:
 
         if isinstance(keys, str | os.PathLike):
             files = find_files([os.fspath(keys)], {}, self._cache())
-            version: object = [(file.folder.identify(file.name), file.stamp, encoding) for file in files]
+            version: object = [(file.version, encoding) for file in files]
             read_keys = partial(key_lists.keys_in_files, files, column, encoding)
         else:
             wanted = key_lists.keys_in_memory(keys)
@@ -218,7 +224,7 @@ def mix(
     shares = Shares(_as_floats(weights), _as_floats(repeats), length)
     blends = [blend_of(dataset) for dataset in datasets]
     if any(blend.shares for blend in blends):
-        shares = _flattened(shares, blends)
+        shares = replace(shares, parts=tuple((blend.shares or Shares(), len(blend.sources)) for blend in blends))
     sources = [source for blend in blends for source in blend.sources]
     return _combined(datasets, Blend(sources, shares))
 
@@ -299,6 +305,8 @@ def _read_whole_sample(blend: Blend, samples: Ints) -> dict[str, Any]:
     item: dict[str, Any] = {"key": entry.key, "index": int(samples[0])}
     has_several_images = len(images_among(entry.members)) > 1
     for source in dict.fromkeys([*NAMED_SOURCES, *entry.members, *bound.joined_names]):
+        if source == "label" and blend.has_mixed_classes:
+            continue
         if source in item or (source == "images" and source not in entry.members and not has_several_images):
             continue
         [record] = read_records([(bound, row)], (source,), by_range=True)  # One by one: a bad member spoils no other.
@@ -310,15 +318,6 @@ def _read_whole_sample(blend: Blend, samples: Ints) -> dict[str, Any]:
             if has_bad_image or has_bad_caption:
                 raise SampleError(f"{entry.key} is bad: {error}.") from None
     return item
-
-
-def _flattened(shares: Shares, blends: Sequence[Blend]) -> Shares:
-    """A mix of mixes is one mix of all their sources."""
-    quotas = shares.quotas([len(blend) for blend in blends])
-    weights = []
-    for blend, quota in zip(blends, quotas):
-        weights += [quota * part / max(1, len(blend)) for part in blend.quotas]
-    return Shares(weights=tuple(weights), length=sum(quotas))
 
 
 def _combined(datasets: Sequence[Dataset], blend: Blend) -> Dataset:

@@ -1,9 +1,10 @@
-"""How a saved state, or another rank, recognises the data: by names, counts, subset and mix."""
+"""How a saved state, or another rank, recognises the data: by names, counts, subset, mix and fingerprints."""
 
 import hashlib
 from collections.abc import Iterable
 from typing import Any
 
+from streamdata.datasets import fingerprints
 from streamdata.datasets.blend import Blend
 from streamdata.datasets.source import Source
 from streamdata.order.hashing import Ints
@@ -27,21 +28,30 @@ def identify(blend: Blend) -> Identity:
     return [identify_source(source) | {"quota": quota} for source, quota in zip(blend.sources, blend.quotas)]
 
 
+def with_fingerprints(identity: Identity, found: Iterable[fingerprints.SourceFingerprint]) -> Identity:
+    """Adds the sources' fingerprints. They may take a scan, so the identity that a pass begins with has none."""
+    return [source | {"fingerprint": fingerprint} for source, fingerprint in zip(identity, found, strict=True)]
+
+
+def identify_for_state(blend: Blend) -> Identity:
+    return with_fingerprints(identify(blend), fingerprints.for_state(blend.sources))
+
+
 def identify_source(source: Source) -> SourceIdentity:
     selection = source.selection
     identity = {
         "shards": len(source.shards),
         "names": digest(*(shard.file.name for shard in source.shards)),
         "samples": source.stored_samples,
-        "counts": _fingerprint([source.counts]),
+        "counts": _digest_of_numbers([source.counts]),
         "selected": len(source),
-        "subset": None if selection is None else _fingerprint(selection.chunks()),
+        "subset": None if selection is None else _digest_of_numbers(selection.chunks()),
         "skipped": {str(number): shard.count for number, shard in source.skipped.items()},
         "grouping": min(shard.index.grouping for shard in source.shards),
     }
     if selection is not None and selection.is_increasing():  # As a keep-list or a filter selects.
         selected_in_each = source.selected_in_each()
-        identity["spread"] = _fingerprint([selected_in_each])
+        identity["spread"] = _digest_of_numbers([selected_in_each])
         identity["selected_in_skipped"] = {str(number): int(selected_in_each[number]) for number in source.skipped}
         identity["has_guesses"] = bool(source.unsearched)
     return identity
@@ -68,10 +78,12 @@ def source_difference(there: SourceIdentity, here: SourceIdentity) -> str | None
     for aspect, description in _ASPECTS.items():
         if there[aspect] != here[aspect] and not (aspect == "subset" and is_subset_close_enough):
             return description.format(there[aspect], here[aspect])
+    if "fingerprint" in there and "fingerprint" in here:
+        return fingerprints.difference(there["fingerprint"], here["fingerprint"])
     return None
 
 
-def _fingerprint(chunks: Iterable[Ints]) -> str:
+def _digest_of_numbers(chunks: Iterable[Ints]) -> str:
     """Hashes the numbers of all the chunks, end to end."""
     hasher = hashlib.blake2b(digest_size=16)
     for numbers in chunks:

@@ -55,6 +55,10 @@ class IndexMap(ABC):
             last = numbers[-1]
         return True
 
+    def may_repeat(self) -> bool:
+        """Returns False only if no two indices map to the same number."""
+        return not self.is_increasing()
+
     def count_below(self, bounds: Ints) -> Ints:
         """Returns, for each bound, how many indices map to a smaller number."""
         counts = np.zeros(len(bounds), np.int64)
@@ -84,6 +88,9 @@ class Range(IndexMap):
 
     def is_increasing(self) -> bool:
         return self._numbers.step > 0
+
+    def may_repeat(self) -> bool:
+        return False
 
     def count_below(self, bounds: Ints) -> Ints:
         rising = self._numbers if self.is_increasing() else self._numbers[::-1]
@@ -130,6 +137,9 @@ class Composed(IndexMap):
     def slice(self, part: slice) -> IndexMap:
         return Composed(self._outer, self._inner.slice(part))
 
+    def may_repeat(self) -> bool:
+        return self._outer.may_repeat() or self._inner.may_repeat()
+
 
 class Interleaved(IndexMap):
     """An unshuffled epoch of a mix, in which each source has its quota of the indices.
@@ -150,6 +160,9 @@ class Interleaved(IndexMap):
         for source, where, draws in interleave(indices, self._quotas):
             numbers[where] = self._starts[source] + draws % self._sizes[source]
         return numbers
+
+    def may_repeat(self) -> bool:
+        return any(quota > size for quota, size in zip(self._quotas, self._sizes))
 
 
 class Concatenated(IndexMap):
@@ -181,6 +194,10 @@ class Concatenated(IndexMap):
         for part, offset in self._parts:
             for numbers in part.chunks():
                 yield offset + numbers
+
+    def may_repeat(self) -> bool:
+        """The offsets keep the numbers of different parts apart."""
+        return any(part.may_repeat() for part, _ in self._parts)
 
 
 def listed_if_short(index_map: IndexMap) -> IndexMap:

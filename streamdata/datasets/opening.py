@@ -201,11 +201,12 @@ class _Opener:
         self.account.add(found.account)
 
         places = entry.places
-        source = Source([BoundShard.of(shard, found.places(shard.file.name, places)) for shard in shards])
         side_files = _where_class_names_are(found)
         classes = side_files.lines(CLASS_NAMES, entry.encoding)
-        if not classes:
-            classes = next(filter(None, (shard.class_names for shard in shards)), None)
+        source = Source([BoundShard.of(shard, found.places(shard.file.name, places), classes) for shard in shards])
+        own_classes = [bound.classes for bound in source.bound if bound.classes]
+        if own_classes and not classes and not Blend([source]).has_mixed_classes:
+            classes = list(max(own_classes, key=len))
         dataset = Dataset(Blend([source]), classes, side_files.lines(TEMPLATES, entry.encoding))
         return dataset if places.label else _without_unlabelled(dataset, found)
 

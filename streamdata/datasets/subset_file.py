@@ -6,6 +6,9 @@ The description lists the sources. Each has *runs* of shards from one folder, an
 with its selection. A selection is stored as zlib of the differences between its numbers, as int64. A join is
 an Arrow file with a batch for each shard, in which only the selected rows have values. So the file needs
 no table, and runs no query. Its sections are unpacked into the cache, and mapped from there.
+
+Each shard is listed with its count and its fingerprint. Version 1 has only the fingerprint's `sizes`, of some shards,
+and no class names for each run.
 """
 
 import hashlib
@@ -13,8 +16,8 @@ import io
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,23 +26,27 @@ import numpy as np
 
 from streamdata.datasets.blend import Blend, Shares
 from streamdata.datasets.index_maps import Listed
+from streamdata.datasets.reading import spread
 from streamdata.datasets.source import Source
 from streamdata.errors import ConfigError, DataError
 from streamdata.formats.sources import Places
 from streamdata.order.hashing import Ints
-from streamdata.shards.bound import BoundShard, Joined
+from streamdata.shards.bound import BoundShard, Joined, JoinFile
+from streamdata.shards.counting import map_over
+from streamdata.shards.fingerprint import UNKNOWN, Fingerprint
 from streamdata.shards.recovery import with_saved_count
 from streamdata.shards.shard import Shard
+from streamdata.shards.shard_index import other_data
 from streamdata.shards.table import PREFIX
 from streamdata.storage.derived import derive, derived_path
 from streamdata.storage.files import require_local_output, write_output
 from streamdata.storage.stored_file import StoredFile
 
-VERSION = 1
+VERSION = 2
 SUFFIX = ".subset"
 
 _MAGIC = b"sdsubset"
-_SHARDS_TO_SCAN = 8
+_SHARDS_TO_CHECK_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ def save_subset(path: Path, blend: Blend, classes: list[str] | None, templates: 
     sections = _Sections()
     description = {
         "sources": [_describe_source(source, path, sections) for source in blend.sources],
-        "shares": blend.shares and vars(blend.shares),
+        "shares": blend.shares and asdict(blend.shares),
         "classes": classes,
         "templates": templates,
         "section_bytes": sections.size,
@@ -94,10 +101,16 @@ def _describe_source(source: Source, path: Path, sections: _Sections) -> dict[st
                 f"Nothing says which samples of {shard.file.shown} belong to the subset, so it cannot be saved.",
                 "Restore the shard, or name the others by a pattern.",
             )
-    _learn_some_fingerprints(source.shards)
+    in_use = [source.shards[number] for number in source.shards_in_use().tolist()]
+    found = map_over(source.shards[0].file.folder, lambda shard: shard.index.find_fingerprint(), in_use)
+    fingerprints = dict(zip(in_use, found))
+
+    def describe(shard: Shard) -> tuple[object, ...]:
+        fingerprint = fingerprints.get(shard, shard.index.fingerprint)
+        return shard.file.name, shard.count, fingerprint.sizes, fingerprint.stems
 
     runs = []
-    for (folder, places, needs_image, grouping), alike in groupby(source.bound, _how_it_was_opened):
+    for (folder, places, needs_image, grouping, classes), alike in groupby(source.bound, _how_it_was_opened):
         shards = [bound.shard for bound in alike]
         is_remote = shards[0].file.folder.is_remote
         run = {
@@ -106,7 +119,8 @@ def _describe_source(source: Source, path: Path, sections: _Sections) -> dict[st
             "places": places if places.encoding else places[:3],
             "needs_image": needs_image,
             "grouping": grouping,
-            "shards": [(shard.file.name, shard.count, shard.index.fingerprint) for shard in shards],
+            "classes": classes,
+            "shards": [describe(shard) for shard in shards],
         }
         runs.append(run)
     selection = None
@@ -116,16 +130,16 @@ def _describe_source(source: Source, path: Path, sections: _Sections) -> dict[st
     return {"runs": runs, "selection": selection, "joins": list(_describe_joins(source, sections))}
 
 
-def _how_it_was_opened(bound: BoundShard) -> tuple[str, Places, bool, int]:
+def _how_it_was_opened(bound: BoundShard) -> tuple[str, Places, bool, int, Sequence[str] | None]:
     index = bound.shard.index
-    return index.file.folder.identify(), bound.places, index.rule.needs_image, index.grouping
+    return index.file.folder.identify(), bound.places, index.rule.needs_image, index.grouping, bound.classes
 
 
 def _describe_joins(source: Source, sections: _Sections) -> Iterator[dict[str, Any]]:
     by_join: dict[tuple[Path, tuple[str, ...]], dict[int, Joined]] = {}
     for number in source.shards_in_use().tolist():
         for joined in source.bound[number].joins:
-            by_join.setdefault((joined.path, joined.names), {})[number] = joined
+            by_join.setdefault((joined.file.path, joined.names), {})[number] = joined
     for (_, names), by_shard in by_join.items():
         yield sections.add(_packed_join(source, by_shard)) | {"names": names, "shards": list(by_shard)}
 
@@ -171,21 +185,22 @@ class SubsetFile:
         try:
             sources = [self._source(saved, open_run) for saved in self._description["sources"]]
             shares = self._description["shares"]
-            return Blend(sources, shares and Shares(**shares))
+            return Blend(sources, shares and Shares.from_dict(shares))
         except (ValueError, KeyError, TypeError, IndexError, zlib.error) as error:
             raise self._damaged() from error
 
     def _source(self, saved: dict[str, Any], open_run: OpenRun) -> Source:
         bound = []
         for run in saved["runs"]:
-            names = [name for name, _, _ in run["shards"]]
+            names = [name for name, *_ in run["shards"]]
             places = Places(*run["places"])
             found = open_run(Run(run["folder"], run["from_subset"], names, places, run["needs_image"], run["grouping"]))
-            bound += self._verified(found, run["shards"])
+            for one in self._verified(found, run["shards"]):
+                bound.append(replace(one, classes=one.classes or run.get("classes")))
         for join in saved["joins"]:
-            path = self._unpacked_join(join, [bound[number].shard.count for number in join["shards"]])
+            file = self._unpacked_join(join, [bound[number].shard.count for number in join["shards"]])
             for batch, number in enumerate(join["shards"]):
-                joined = Joined(path, batch, tuple(join["names"]))
+                joined = Joined(file, batch, tuple(join["names"]))
                 bound[number] = replace(bound[number], joins=(*bound[number].joins, joined))
         selection = None
         if saved["selection"] is not None:
@@ -194,22 +209,21 @@ class SubsetFile:
         return Source(bound, selection)
 
     def _verified(self, found: list[BoundShard], saved: list[list[Any]]) -> list[BoundShard]:
-        """Checks every shard's count, and the fingerprint of each that has one at hand or is among a few scanned."""
-        _learn_some_fingerprints([one.shard for one, (_, _, fingerprint) in zip(found, saved) if fingerprint])
+        """Checks each shard's count, and its fingerprint: now if that costs little, or else at its first read."""
         verified = []
-        for one, (_, count, fingerprint) in zip(found, saved, strict=True):
+        fingerprints = []
+        for one, (_, count, sizes, *stems) in zip(found, saved, strict=True):
             shard = with_saved_count(one.shard, count)
-            difference = None
             if shard.count != count:
-                difference = f"has {shard.count:,} samples, and had {count:,}"
-            elif fingerprint and shard.index.fingerprint and shard.index.fingerprint != fingerprint:
-                difference = "has other samples, or has them in another order"
-            if difference:
-                raise DataError(
-                    f"{self._file.shown} was saved from other data: {shard.file.shown} {difference}.",
-                    "Open it with the root of its own data, or make the subset again from this.",
-                )
+                raise other_data(self._file.shown, f"{shard.file.shown} has {shard.count:,} samples, and had {count:,}")
+            fingerprints.append(Fingerprint(*stems, sizes=sizes))
             verified.append(replace(one, shard=shard))
+        checked_now = spread(len(verified), _SHARDS_TO_CHECK_AT_ONCE)
+        for number, (one, fingerprint) in enumerate(zip(verified, fingerprints)):
+            index = one.shard.index
+            if fingerprint != UNKNOWN:
+                is_now = number in checked_now and index.is_quick_to_fingerprint and not index.file.folder.is_remote
+                index.expect(fingerprint, self._file.shown, looks_now=is_now)
         return verified
 
     def _selection(self, pointer: dict[str, Any], stored_samples: int) -> Ints:
@@ -224,7 +238,7 @@ class SubsetFile:
 
         return np.frombuffer(derive(derived_path("selection", pointer, stored_samples), unpack), "<i8")
 
-    def _unpacked_join(self, pointer: dict[str, Any], counts: list[int]) -> Path:
+    def _unpacked_join(self, pointer: dict[str, Any], counts: list[int]) -> JoinFile:
         def unpack(out: BinaryIO) -> None:
             import pyarrow as pa
 
@@ -238,8 +252,7 @@ class SubsetFile:
                     writer.write_batch(batch)
 
         path = derived_path("saved join", pointer["checksum"], counts)
-        derive(path, unpack)
-        return path
+        return JoinFile(path, derive(path, unpack))
 
     def _section(self, pointer: dict[str, Any]) -> bytes:
         start = self._sections_start + pointer["start"]
@@ -255,15 +268,6 @@ class SubsetFile:
 
     def _damaged(self) -> ConfigError:
         return ConfigError(f"{self._file.shown} is damaged or cut off.", "Copy it again, or make the subset anew.")
-
-
-def _learn_some_fingerprints(shards: list[Shard]) -> None:
-    """Scans a few of the local shards, unless their fingerprints are at hand."""
-    local = [shard for shard in shards if not shard.file.folder.is_remote and not shard.is_skipped]
-    stride = max(1, -(-len(local) // _SHARDS_TO_SCAN))
-    for shard in local[::stride]:
-        if not shard.index.is_count_certain:
-            shard.index.scan()
 
 
 def _checksum(content: bytes) -> str:

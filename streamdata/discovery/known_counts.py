@@ -16,7 +16,7 @@ def remembered(
 ) -> dict[str, int | None]:
     """The count in each file. `read` is given those that have not been read with the stamp they have now."""
     path = cache_home() / f"counts-v{_VERSION}" / digest(folder.identify())
-    keys = {name: digest(name, *stamp) for name, stamp in stamps.items()}
+    keys = {name: digest(name, *folder.version_of(stamp)) for name, stamp in stamps.items()}
     known = _load(path)
     if not known.keys() >= set(keys.values()):
         make_cache_folder(path.parent)

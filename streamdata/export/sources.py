@@ -102,6 +102,7 @@ def feed_of_shards(
 
 def _from_ours(dataset: Dataset) -> Feed:
     blend = blend_of(dataset)
+    blend.refuse_mixed_classes()
     runs = (blend.in_dataset_order(np.array(run)) for run in chunked(range(len(dataset)), 4096))
     return Feed((row for samples in runs for row in blend.rows(samples)), _load_rows, len(dataset))
 

@@ -58,6 +58,8 @@ class Outputs(Sequence[Output]):
         self.in_kernel = [output for output in self._outputs if isinstance(output, KernelOutput)]
         named = dict.fromkeys(source for output in self._outputs for source in output.sources)
         self.stored_sources = tuple(source for source in named if source not in COMPUTED_SOURCES)
+        if "label" in named:
+            blend.refuse_mixed_classes()
 
     def __len__(self) -> int:
         return len(self._outputs)

@@ -1,5 +1,6 @@
 """Arrow tables: in mapped files, from Python's values, and end to end."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -54,6 +55,43 @@ def write_table(file: BinaryIO, table: pa.Table) -> None:
 def open_file(data: memoryview) -> pa.RecordBatchFileReader:
     """Its arrays point into `data`."""
     return pa.ipc.open_file(pa.py_buffer(data), options=pa.ipc.IpcReadOptions(use_threads=False))
+
+
+def checksum(table: pa.Table | pa.RecordBatch) -> str:
+    """Returns a digest of a table's names and values, whatever their layout in memory."""
+    hasher = hashlib.blake2b(digest_size=16)
+    for name, column in zip(table.column_names, table.columns):
+        hasher.update(f"{name}\0{len(column)}\0".encode())
+        values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        for part in _bytes_of_values(values):
+            hasher.update(part)
+    return hasher.hexdigest()
+
+
+def _bytes_of_values(values: pa.Array) -> Iterator[Any]:
+    """Arrow leaves the bytes under an empty value undefined, so those are passed over."""
+    if values.null_count:
+        yield true_rows(values.is_null()).tobytes()
+        values = values.drop_null()
+    type = values.type
+    if not len(values):
+        return
+    if pa.types.is_struct(type):
+        for field in values.flatten():
+            yield from _bytes_of_values(field)
+    elif pa.types.is_list(type) or pa.types.is_large_list(type) or pa.types.is_fixed_size_list(type):
+        yield from _bytes_of_values(pc.list_value_length(values).cast(pa.int64()))
+        yield from _bytes_of_values(values.flatten())
+    elif pa.types.is_integer(type) or pa.types.is_floating(type):
+        yield values.buffers()[1].slice(values.offset * type.byte_width, len(values) * type.byte_width)
+    elif type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        values = values.cast(pa.large_binary())
+        _, offsets, data = values.buffers()
+        ends = np.frombuffer(offsets, np.int64, len(values) + 1, 8 * values.offset)
+        yield np.diff(ends).tobytes()
+        yield memoryview(data or b"")[ends[0] : ends[-1]]
+    else:
+        yield repr(values.to_pylist()).encode(errors="replace")
 
 
 def no_columns(rows: int) -> pa.Table:

@@ -14,8 +14,9 @@ from streamdata.batch.bad_samples import BadSample, BadSampleLog
 from streamdata.batch.pools import WORKER_TYPES
 from streamdata.batch.stages import Recipe, Stages
 from streamdata.cluster import host
+from streamdata.datasets import fingerprints
 from streamdata.datasets.dataset import Dataset, as_dataset, blend_of, with_blend
-from streamdata.datasets.identity import Identity, identify
+from streamdata.datasets.identity import Identity, identify, identify_for_state, with_fingerprints
 from streamdata.errors import DataError, StateError, suggest, warn, whole_number
 from streamdata.fields.field import Transform
 from streamdata.fields.kernel_output import KernelOutput
@@ -157,6 +158,7 @@ class Loader:
         self._bad_samples = BadSampleLog(max_bad_fraction)
         self._cursor = Cursor(len(blend))
         self._identity: Identity | None = None
+        self._identity_in_state: Identity | None = None
         self._retired: tuple[SourcePosition, ...] = ()
         self._delivery: Delivery | None = None  # Of the last epoch that was finished.
         self._has_warned_of_repeats = False
@@ -261,7 +263,9 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Returns what has been delivered, as a few JSON values that are the same on every rank."""
         self._follow_process_group()
-        return State(self._cursor.reached, self._shuffle, self._identify(), self._retired).to_dict()
+        if self._identity_in_state is None:
+            self._identity_in_state = identify_for_state(blend_of(self._dataset))
+        return State(self._cursor.reached, self._shuffle, self._identity_in_state, self._retired).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_new_mix: bool = False) -> None:
         """Makes the next pass go on from `state`, with its seed and order, on any layout of ranks and workers.
@@ -278,7 +282,8 @@ class Loader:
         if restored is not blend:
             self._dataset = with_blend(self._dataset, restored)
             self._prefetcher = self._prefetcher.with_blend(restored)
-        self._identity = fitted.data
+        self._identity = None
+        self._identity_in_state = fitted.data
         self._retired = fitted.retired
         self._delivery = None
         self._cursor.restore(fitted.point, len(restored))
@@ -323,7 +328,10 @@ class Loader:
 
     def verify_ranks(self, group: Any = None) -> None:
         """Raises `DataError` on every rank unless all see the same data with the same settings. All call it."""
-        verify(self._settings(), self._rank, self._world_size, group)
+        settings = self._settings()
+        found = map(fingerprints.for_ranks, blend_of(self._dataset).sources)
+        settings["data"]["data"] = with_fingerprints(settings["data"]["data"], found)
+        verify(settings, self._rank, self._world_size, group)
 
     def __repr__(self) -> str:
         steps = self._steps(start=0)

@@ -1,6 +1,5 @@
 """The Parquet file that img2dataset leaves beside each tar."""
 
-from streamdata.storage.folder import Stamp
 from streamdata.storage.retry import AccessDenied
 from streamdata.storage.stored_file import StoredFile
 
@@ -26,8 +25,8 @@ class ParquetBeside:
         return self._file
 
     @property
-    def stamp(self) -> Stamp | None:
-        return self.file.stamp if self.file else None
+    def version(self) -> object:
+        return self.file.version if self.file else None
 
 
 ABSENT = ParquetBeside(None, is_certain=True)

@@ -1,8 +1,8 @@
 """A shard as one dataset sees it: with the places of its named sources, and the columns that were joined to it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ from streamdata.errors import DataError, StorageError
 from streamdata.formats.sources import NAMED_SOURCES, SHADOWED_COLUMNS, Places
 from streamdata.formats.values import as_python
 from streamdata.shards.shard import Shard
-from streamdata.storage.derived import derive, derived_path, mapped
+from streamdata.storage.derived import derive, derived_path, load_derived
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -24,16 +24,39 @@ _MOST_MAPPED = 8192
 
 
 @dataclass(frozen=True)
-class Joined:
-    """The columns that a join gave to one shard: a batch of an Arrow file in the cache."""
+class JoinFile:
+    """An Arrow file in the cache with a batch for each shard. While this object maps it, the cache keeps it."""
 
     path: Path
+    contents: memoryview | None = field(default=None, compare=False, repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _mapped_again, (self.path,)
+
+    @cached_property
+    def reader(self) -> "pa.RecordBatchFileReader":
+        from streamdata.formats import arrow
+
+        if self.contents is None:
+            raise StorageError(f"The joined columns are gone from the cache: {self.path}.", "Open the data again.")
+        return arrow.open_file(self.contents)
+
+
+def _mapped_again(path: Path) -> JoinFile:
+    return JoinFile(path, load_derived(path))
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The columns that a join gave to one shard."""
+
+    file: JoinFile
     batch: int
     names: tuple[str, ...]  # Those in the file after `MATCHED`, with any prefix.
     is_known: bool = True  # Not for a skipped shard whose keys are lost.
 
     def read(self) -> "pa.RecordBatch":
-        return _file_of_join(self.path).get_batch(self.batch).rename_columns([MATCHED, *self.names])
+        return self.file.reader.get_batch(self.batch).rename_columns([MATCHED, *self.names])
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +64,12 @@ class BoundShard:
     shard: Shard
     places: Places
     joins: tuple[Joined, ...] = ()
+    classes: Sequence[str] | None = field(default=None, compare=False)  # The names of its labels.
 
     @classmethod
-    def of(cls, shard: Shard, places: Places) -> "BoundShard":
-        return cls(shard, places.over(shard.usual_places))
+    def of(cls, shard: Shard, places: Places, classes: Sequence[str] | None = None) -> "BoundShard":
+        """Binds a shard. `classes` are the class names beside it, which serve unless it has its own."""
+        return cls(shard, places.over(shard.usual_places), (), shard.class_names or classes)
 
     @property
     def joined_names(self) -> list[str]:
@@ -130,14 +155,18 @@ def _column(bound: BoundShard, name: str) -> "Cells":
     if name in bound.joined_names:
         return arrow.Cells(read().column(0))
     path = derived_path("column", bound.columns_version, name)
-    return arrow.Cells(arrow.open_file(derive(path, lambda file: arrow.write_table(file, read()))).read_all().column(0))
+    column = arrow.open_file(derive(path, lambda file: arrow.write_table(file, read()))).read_all()
+    _require_same_as_first_read(bound, name, arrow.checksum(column).encode())
+    return arrow.Cells(column.column(0))
 
 
-@lru_cache(maxsize=256)
-def _file_of_join(path: Path) -> "pa.RecordBatchFileReader":
-    from streamdata.formats import arrow
-
-    try:
-        return arrow.open_file(mapped(path))
-    except FileNotFoundError:
-        raise StorageError(f"The joined columns are gone from the cache: {path}.", "Open the data again.") from None
+def _require_same_as_first_read(bound: BoundShard, name: str, checksum: bytes) -> None:
+    """Raises if a column has changed during the run. Each epoch's workers are new, so the cache remembers for them."""
+    file = bound.shard.file
+    path = derived_path("first read", file.folder.opening, file.name, bound.shard.index.rule, name)
+    if derive(path, lambda out: out.write(checksum)) != checksum:
+        raise DataError(
+            f"The column {name!r} of {file.shown} changed while it was in use: the shard, or the Parquet file beside "
+            "it, was replaced.",
+            "Open the data again.",
+        )

@@ -9,20 +9,33 @@ from streamdata.formats.decoders import EncodedImage
 from streamdata.formats.sources import Places
 from streamdata.order.cycles import Layout
 from streamdata.shards.ffcv import FfcvFile, Kind
+from streamdata.shards.fingerprint import Fingerprint, digest_of_stems
 from streamdata.shards.shard import RowEntry, Shard
 from streamdata.shards.shard_index import UNCOUNTED, ShardIndex
 from streamdata.shards.table import SampleRule
-from streamdata.storage.files import map_file
+from streamdata.storage.files import digest, map_file
 from streamdata.storage.spans import Span
 from streamdata.storage.stored_file import StoredFile
 
 
+class FfcvIndex(ShardIndex):
+    """An FFCV file has no stems, so its labels, and any other whole numbers, stand for them."""
+
+    labels_digest = ""
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self.labels_digest, digest(self.size, self.count))
+
+
 class FfcvShard(Shard):
     def __init__(self, file: StoredFile) -> None:
-        self.index = ShardIndex(file, UNCOUNTED, SampleRule())
+        self.index: FfcvIndex = FfcvIndex(file, UNCOUNTED, SampleRule())
         self._parsed: FfcvFile | None = None
         self.index.count = self.contents().samples
         self._field_names = tuple(self.contents().fields)
+        labels = [field.cells.tobytes() for field in self.contents().fields.values() if field.kind == Kind.INT]
+        self.index.labels_digest = digest_of_stems(np.array([self.count]), b"".join(labels))
 
     @property
     def typed_members(self) -> tuple[str, ...]:

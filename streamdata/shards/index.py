@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from streamdata.errors import ShardError
-from streamdata.shards import tar, version_1
+from streamdata.shards import tar
 from streamdata.shards.table import VERSION, Table, encode_table
 from streamdata.storage.files import (
     again_if_stale,
@@ -54,7 +54,11 @@ def _holds(path: Path, data: bytes) -> bool:
 def last_table(file: StoredFile) -> Table | None:
     """The table of the shard as it was when last scanned, whatever has become of it since."""
     name = file.folder.identify(file.name)
-    return load_table(table_path(name)) or load_table(table_path(name, version=version_1.VERSION))
+    for version in range(VERSION, 0, -1):
+        table = load_table(table_path(name, version=version))
+        if table and table.is_intact():
+            return table
+    return None
 
 
 def current_table(file: StoredFile) -> Table | None:
@@ -79,18 +83,23 @@ def ensure_table(file: StoredFile, check: Callable[[Table], None], *, wait: bool
 
     One process scans a shard at a time. Without `wait`, this gives None while another one does.
     """
-    if table := current_table(file):
+    if table := _intact_table(file):
         return table
     path = _path_of(file)
     make_cache_folder(path.parent)
     with (locked if wait else try_locked)(path.with_suffix(".lock")) as turn:
-        if not turn or (table := current_table(file)):
+        if not turn or (table := _intact_table(file)):
             return table
         stamp = file.stamp  # Taken first, so that a change during the scan makes the table stale.
         archive = again_if_stale(partial(_scan, file))
         data = encode_table(archive, stamp)
         check(Table(memoryview(data)))
         return keep_table(file, data)
+
+
+def _intact_table(file: StoredFile) -> Table | None:
+    table = current_table(file)
+    return table if table and table.is_intact() else None
 
 
 def _scan(file: StoredFile) -> tar.Archive:
@@ -105,4 +114,4 @@ def _scan(file: StoredFile) -> tar.Archive:
 
 def _path_of(file: StoredFile) -> Path:
     path = table_path(file.folder.identify(file.name))
-    return path.with_name(f"{path.name}-{digest(*file.stamp)}")
+    return path.with_name(f"{path.name}-{digest(*file.folder.version_of(file.stamp))}")

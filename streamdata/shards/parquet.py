@@ -24,7 +24,7 @@ from streamdata.errors import ShardError
 from streamdata.formats import arrow
 from streamdata.formats.extensions import IMAGE_EXTENSIONS, is_named_as_a_map
 from streamdata.storage.cache import CacheEntry
-from streamdata.storage.derived import derive, derived_path
+from streamdata.storage.derived import derive, derived_path, load_derived
 from streamdata.storage.files import digest
 from streamdata.storage.stored_file import StoredFile
 
@@ -54,7 +54,7 @@ class Footer:
     @classmethod
     def read(cls, file: StoredFile) -> "Footer":
         """It is cached, since a remote one costs a request."""
-        path = derived_path("footer", file.folder.identify(file.name), file.stamp)
+        path = derived_path("footer", file.version)
         facts = json.loads(bytes(derive(path, lambda out: out.write(json.dumps(_read_footer(file)).encode()))))
         for name in ("columns", "blobs", "lists", "images"):
             facts[name] = tuple(facts[name])
@@ -77,7 +77,7 @@ class UnpackedBlobs(StoredFile):
 
     @property
     def cache_entry(self) -> CacheEntry:
-        return CacheEntry(self.cache, digest("blobs", self.folder.identify(self.name), *self.stamp), self.shown)
+        return CacheEntry(self.cache, digest("blobs", *self.version), self.shown)
 
     @contextmanager
     def open(self, *, urgent: bool = True, syncs_later: bool = False) -> Iterator[BinaryIO]:
@@ -105,8 +105,20 @@ def opened(file: StoredFile) -> Iterator[tuple[pq.ParquetFile, BinaryIO]]:
 
 def row_table(file: StoredFile, footer: Footer) -> pa.Table:
     """Each of `footer.blobs` is there as a struct of `offset` and `size`, or as a list of those."""
-    path = derived_path("rows", file.folder.identify(file.name), file.stamp)
+    path = derived_path("rows", file.version)
     return arrow.open_file(derive(path, lambda out: arrow.write_table(out, _make_row_table(file, footer)))).read_all()
+
+
+def has_row_table(file: StoredFile) -> bool:
+    return derived_path("rows", file.version).exists()
+
+
+def has_same_rows(before: StoredFile, now: StoredFile, footer: Footer) -> bool:
+    """Compares the row tables of two versions of a file. If the first has none, no row of it has been used."""
+    earlier = load_derived(derived_path("rows", before.version))
+    if earlier is None:
+        return True
+    return arrow.checksum(arrow.open_file(earlier).read_all()) == arrow.checksum(row_table(now, footer))
 
 
 def _make_row_table(file: StoredFile, footer: Footer) -> pa.Table:

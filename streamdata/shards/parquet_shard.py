@@ -12,14 +12,17 @@ from streamdata.formats.decoders import EncodedImage, ImageList
 from streamdata.formats.sources import Places
 from streamdata.order.hashing import Ints
 from streamdata.shards import parquet
+from streamdata.shards.fingerprint import Fingerprint, digest_of_stems
 from streamdata.shards.left_out import FAILED_DOWNLOADS, ROWS_WITHOUT_IMAGE, LeftOut
 from streamdata.shards.parquet import NO_VALUE, ROW, Footer, UnpackedBlobs
 from streamdata.shards.shard import RowEntry, Shard
 from streamdata.shards.shard_index import UNCOUNTED, Effort, Inspection, ShardIndex
 from streamdata.shards.table import SampleRule
+from streamdata.storage.files import digest
 from streamdata.storage.spans import Span
 from streamdata.storage.stored_file import StoredFile
 
+_LARGEST_QUICK_TO_READ = 32 << 20
 _USUAL_TEXTS = ("txt", "text", "caption", "captions")
 _USUAL_LABELS = ("label", "cls")
 _USUAL_KEYS = ("key", "__key__")
@@ -77,6 +80,30 @@ class ParquetIndex(ShardIndex):
         assert self._footer, "The shard has not been counted."
         return self._footer
 
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(sizes=digest(self.size, self.count))
+
+    @property
+    def is_quick_to_fingerprint(self) -> bool:
+        return not self.original.folder.is_remote and (self.size or 0) <= _LARGEST_QUICK_TO_READ
+
+    def find_fingerprint(self) -> Fingerprint:
+        if self.original.folder.is_remote and not parquet.has_row_table(self.original):
+            return self.fingerprint
+        return self._fingerprint_of(self.rows())
+
+    def _fingerprint_of(self, rows: _Rows) -> Fingerprint:
+        """Row numbers say nothing of the order, so in a file without keys the images' sizes stand for the stems."""
+        if rows.stems is rows.columns[ROW] and rows.sizes:
+            stems = digest_of_stems(rows.sizes[self._image or self.footer.blobs[0]][rows.samples], b"")
+        elif rows.stems is rows.columns[ROW]:
+            stems = arrow.checksum(pa.table(rows.columns))[:16]
+        else:
+            names = [str(stem).encode() for stem in rows.stems.take(rows.samples).to_pylist()]
+            stems = digest_of_stems(np.array([len(name) for name in names]), b"".join(names))
+        return self.fingerprint._replace(stems=stems)
+
     def read_schema(self) -> None:
         self.scan()
 
@@ -103,12 +130,19 @@ class ParquetIndex(ShardIndex):
     def rows(self) -> _Rows:
         """Returns the row table, which is loaded on first use."""
         if self._rows is None:
-            self.original.confirm_unchanged()
-            self._rows = _Rows(parquet.row_table(self.original, self.footer), self.footer, self._image)
+            self.original.confirm_unchanged(self.has_same_rows)
+            rows = _Rows(parquet.row_table(self.original, self.footer), self.footer, self._image)
+            if self._expected:
+                self._check_expected(self._fingerprint_of(rows))
+            self._rows = rows
             if not self.file.uses_cache:
                 with self.file.open():  # Learns its path, so that the first reads are fast too.
                     pass
         return self._rows
+
+    def has_same_rows(self, now: StoredFile) -> bool:
+        """Tells whether the file, as it is now, has the footer and the row table that are in use."""
+        return Footer.read(now) == self.footer and parquet.has_same_rows(self.original, now, self.footer)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_rows": None}
@@ -201,7 +235,7 @@ class ParquetShard(Shard):
         return pa.table(columns).take(rows.samples) if columns else arrow.no_columns(self.count)
 
     def confirm_unchanged(self) -> None:
-        self.index.original.confirm_unchanged()
+        self.index.original.confirm_unchanged(self.index.has_same_rows)
 
 
 def _first_among(names: Sequence[str], columns: Sequence[str]) -> str | None:

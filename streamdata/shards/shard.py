@@ -106,7 +106,7 @@ class Shard(ABC):
     @property
     def columns_version(self) -> object:
         """A value that changes whenever the shard's columns may have."""
-        return self.file.stamp, self.index.rule
+        return self.file.version, self.index.rule
 
     def column_names(self) -> list[str]:
         """Returns the names of the shard's own columns, apart from `stem`."""

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from streamdata.errors import DataError
 from streamdata.shards import grouping
+from streamdata.shards.fingerprint import UNKNOWN, Fingerprint
 from streamdata.shards.left_out import LeftOut
 from streamdata.shards.table import SampleRule, Table
-from streamdata.storage.files import digest
 from streamdata.storage.stored_file import StoredFile
 
 UNCOUNTED = -1
@@ -28,6 +29,14 @@ class Inspection:
     is_terminated: bool = True
 
 
+def other_data(saved_in: str, difference: str) -> DataError:
+    """Returns the error for a shard that is not the one from which a subset was saved."""
+    return DataError(
+        f"{saved_in} was saved from other data: {difference}.",
+        "Open it with the root of its own data, or make the subset again from this.",
+    )
+
+
 class ShardIndex:
     """The index of a file that states its own count. Other containers find theirs in a subclass.
 
@@ -44,6 +53,7 @@ class ShardIndex:
     is_counted = True
     is_terminated = True
     left_out: LeftOut | None = None
+    _expected: tuple[Fingerprint, str] | None = None
 
     def __init__(self, file: StoredFile, count: int, rule: SampleRule) -> None:
         self.file = file
@@ -61,9 +71,27 @@ class ShardIndex:
         return self.count != UNCOUNTED
 
     @property
-    def fingerprint(self) -> str:
-        """A hash that tells these samples from others, wherever the file is copied to. It is empty if not at hand."""
-        return digest(self.size, self.count)
+    def fingerprint(self) -> Fingerprint:
+        """As much of the fingerprint as opening has shown. It is the same on every node, whatever that has cached."""
+        return UNKNOWN
+
+    @property
+    def is_quick_to_fingerprint(self) -> bool:
+        """Whether `find_fingerprint` takes about as long as reading a batch, on a node that has nothing cached."""
+        return False
+
+    def find_fingerprint(self) -> Fingerprint:
+        """Returns all of the fingerprint that can be had without a download. A local file may be scanned for it."""
+        return self.fingerprint
+
+    def expect(self, fingerprint: Fingerprint, saved_in: str, *, looks_now: bool) -> None:
+        """Raises unless the shard has a fingerprint that was saved: now if that shows, and else when it is read."""
+        self._expected = (fingerprint, saved_in)
+        self._check_expected(self.find_fingerprint() if looks_now else self.fingerprint)
+
+    def _check_expected(self, found: Fingerprint) -> None:
+        if self._expected and found.contradicts(self._expected[0]):
+            raise other_data(self._expected[1], f"{self.file.shown} has other samples, or has them in another order")
 
     def read_schema(self) -> None:
         """Reads what the file says of its own fields, if it has such a part. It never scans the file."""

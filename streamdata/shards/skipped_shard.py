@@ -30,10 +30,6 @@ class RememberedIndex(ShardIndex):
     def size(self) -> None:
         return None
 
-    @property
-    def fingerprint(self) -> str:
-        return ""
-
     def table(self) -> Table | None:
         """Returns the shard's last table, or None if there is none that agrees with its count."""
         table = self._stored.table(self.file.name) if self._stored else index.last_table(self.file)
@@ -68,7 +64,7 @@ class SkippedShard(Shard):
     @property
     def columns_version(self) -> object:
         table = self.index.table()
-        return "skipped", table and table.counts, self._beside.stamp, self.index.rule, self.index.is_counted
+        return "skipped", table and table.counts, self._beside.version, self.index.rule, self.index.is_counted
 
     def entry(self, row: int) -> RowEntry:
         return RowEntry(f"{self.file.shown}/#{row}", (), row)

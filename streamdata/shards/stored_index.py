@@ -2,7 +2,7 @@
 
     prefix | directory (JSON) | tables
 
-Times are not recorded, since they do not survive copying. A shard is checked by its size.
+Times are not recorded, since they do not survive copying. A shard is checked by its size, and each sample by its name.
 """
 
 import errno
@@ -22,7 +22,7 @@ from streamdata.storage.files import digest, write_output
 from streamdata.storage.folder import Folder, Stamp
 
 FILE_NAME = "streamdata.index"  # Other tools glob for .json, .idx and .tar.
-VERSION = 2
+VERSION = 3
 
 _MAGIC = b"sd-index"
 _FIRST_READ = 64 << 10  # Enough for the directory of a thousand shards.
@@ -129,7 +129,8 @@ class StoredIndex:
             starts = dict(zip(rows, accumulate((row.table_bytes for row in rows.values()), initial=end)))
         except (ValueError, TypeError, AttributeError, IndexError):
             raise self._damaged() from None
-        return _Edition(stamp, digest(self._folder.identify(self._name), directory, *stamp), rows, starts)
+        key = digest(self._folder.identify(self._name), directory, *self._folder.version_of(stamp))
+        return _Edition(stamp, key, rows, starts)
 
     def _table_in(self, edition: _Edition, shard: str) -> Table:
         row = self.rows[shard]
@@ -139,7 +140,7 @@ class StoredIndex:
         path = table_path(edition.key, shard)
         is_cached = self._folder.is_remote or (edition.stamp.size or 0) > _LARGEST_IN_MEMORY
         table = load_table(path) if is_cached else None
-        if table:
+        if table and table.is_intact():
             return table
         start = edition.starts[shard]
         try:
@@ -149,6 +150,8 @@ class StoredIndex:
             raise self._replaced() from None
         try:
             table = Table(memoryview(data))
+            if not table.is_intact():
+                raise ValueError("wrong checksum")
         except ValueError:
             if self._folder.stamp(self._name) != edition.stamp:  # Not every back end checks a range's version.
                 raise self._replaced() from None

@@ -10,6 +10,7 @@ those that it does not know.
 import hashlib
 import json
 import struct
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -19,11 +20,12 @@ import numpy as np
 
 from streamdata.formats.extensions import image_among
 from streamdata.shards import grouping, version_1
+from streamdata.shards.fingerprint import Fingerprint, digest_of_stems
 from streamdata.shards.grouping import Group
 from streamdata.shards.tar import Archive
 from streamdata.storage.folder import Stamp
 
-VERSION = 2
+VERSION = 3  # Version 2 had no digest of the stems alone, and no checksum.
 PREFIX = struct.Struct("<8sII")  # Magic, version, length of the JSON that follows.
 
 _MAGIC = b"sd-table"
@@ -68,7 +70,8 @@ class Counts(NamedTuple):
     with_image_in_grouping_1: int
     without_image: int
     members_without_image: dict[str, int]  # How many of the groups without an image have each extension.
-    fingerprint: str = ""  # Of the stems and the members' sizes, by which a saved subset knows its data.
+    sizes_digest: str = ""  # The two parts of a `Fingerprint`.
+    stems_digest: str = ""  # It is of the groups that have a usual image.
 
     def under(self, rule: SampleRule) -> int:
         if not rule.needs_image:
@@ -124,6 +127,27 @@ class Table:
         """Returns the stems' offsets, their bytes, and the numbers of the groups that are samples (None if all are)."""
         rows = np.frombuffer(self.data, "<u4", 3 * (self._groups + 1), self._groups_at).reshape(-1, 3)
         return rows[:, 0].astype(np.int32), self.data[self._stems_at : self._sections_at], self._sample_groups
+
+    def fingerprint(self) -> Fingerprint:
+        """Works out the fingerprint of the samples, under this table's rule."""
+        offsets, stems, samples = self.raw_stems()
+        lengths = np.diff(offsets)
+        if samples is not None:
+            is_sample = np.zeros(self._groups, bool)
+            is_sample[np.asarray(samples)] = True
+            stems = np.frombuffer(stems, np.uint8)[np.repeat(is_sample, lengths)].data
+            lengths = lengths[is_sample]
+        return Fingerprint(digest_of_stems(lengths, stems), self.counts.sizes_digest)
+
+    def is_intact(self) -> bool:
+        """Tells whether the rows and the stems are as they were written, if the table has a checksum to show that."""
+        checksum = self._summary.get("checksum")
+        return checksum is None or checksum == zlib.crc32(self.data[self._groups_at : self._sections_at])
+
+    def is_linked(self, member: int) -> bool:
+        """Tells whether another member has the same bytes, so that one of the two is a link."""
+        rows = np.frombuffer(self.data[self._members_at : self._stems_at], [("offset", "<u8"), ("size", "<u4")])
+        return np.count_nonzero(rows["offset"] == rows["offset"][member]) > 1
 
     def left_out(self) -> Iterator[str]:
         """Yields the name of the first member of each group that is no sample."""
@@ -212,8 +236,9 @@ def _encode(groups: list[Group], archive: Archive, stamp: Stamp, first_grouping:
     rows.append(_GROUP.pack(len(stems), len(members), 0))
 
     sizes = np.frombuffer(b"".join(members), np.uint8).reshape(-1, _MEMBER.size)[:, 8:]
-    fingerprint = hashlib.blake2b(stems + sizes.tobytes(), digest_size=8).hexdigest()
-    counts = _count(list(shapes), Counter(shape_of_each))._replace(fingerprint=fingerprint)
+    sizes_digest = hashlib.blake2b(stems + sizes.tobytes(), digest_size=8).hexdigest()
+    counts = _count(list(shapes), Counter(shape_of_each))._replace(sizes_digest=sizes_digest)
+    body = b"".join([*rows, *members, stems])
     sections = {}
     if first_grouping is not None:
         counts = counts._replace(with_image_in_grouping_1=first_grouping.samples)
@@ -228,8 +253,11 @@ def _encode(groups: list[Group], archive: Archive, stamp: Stamp, first_grouping:
         "terminated": archive.is_terminated,
         "plain": archive.length == stamp.size,
         "plain_names": archive.has_plain_names,
+        "checksum": zlib.crc32(body),
     }
-    return _joined(summary, b"".join([*rows, *members, stems]), sections, VERSION)
+    stems_digest = Table(memoryview(_joined(summary, body, {}, VERSION))).fingerprint().stems
+    summary["counts"] = counts._replace(stems_digest=stems_digest)
+    return _joined(summary, body, sections, VERSION)
 
 
 def _count(shapes: list[tuple[str, ...]], groups_by_shape: Counter[int]) -> Counts:

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from dataclasses import dataclass
 from zlib import adler32
 
@@ -33,6 +34,8 @@ _READ = 4 * BLOCK  # A PAX header, its records and the header that they describe
 _FILES, _LINKS, _NOTES = b"0\x007S", b"12", b"xXgLK"
 _SYMLINK, _OLD_SPARSE = ord("2"), ord("S")
 _MOST_HOPS = 16
+_OTHER_RECORDS = 256  # Bytes of times and owners that a PAX header may have beside a name.
+_LONG_NAME = re.compile(rb"(?:\d+ path=|(?<![^\0])(?!\d+ \w+=))([^\0\n]+)")
 _SIGNATURES = {
     b"version https://git-lfs": ("is a Git LFS pointer, not the file itself", "Run `git lfs pull`"),
     b"<": ("is an HTML or XML page, such as a failed download leaves, not a tar file",),
@@ -142,6 +145,25 @@ def is_named_in(header: bytes | memoryview, name: str) -> bool:
     """Whether a header has the last part of a member's name."""
     stored = bytes(header[:100]).partition(b"\0")[0]
     return stored.endswith(name.rpartition("/")[2].encode(errors="surrogateescape"))
+
+
+def is_header_of(header: bytes | memoryview, name: str) -> bool:
+    """Tells whether a header has the whole name of a member, with its folders."""
+    stored = bytes(header[:100]).partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0":
+        stored = bytes(header[345:500]).partition(b"\0")[0] + b"/" + stored
+    return _text(stored) == name
+
+
+def room_for_long_name(name: str) -> int:
+    """Returns how many bytes before a member's header its name lies within, if the header cannot hold it."""
+    return len(name.encode(errors="surrogateescape")) + _OTHER_RECORDS + BLOCK - 1 & -BLOCK
+
+
+def has_long_name(before_header: bytes | memoryview, name: str) -> bool:
+    """Tells whether the bytes before a header give this name to its member, in GNU's way or in that of PAX."""
+    written = _LONG_NAME.findall(before_header)
+    return name in map(_text, written)
 
 
 def _checksum_holds(header: bytes) -> bool:

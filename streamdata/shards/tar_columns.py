@@ -82,6 +82,7 @@ def _columns_beside(file: StoredFile, stems: pa.Array, names: Sequence[str]) -> 
 @contextmanager
 def _opened(file: StoredFile) -> Iterator[pq.ParquetFile]:
     try:
+        file.confirm_unchanged()
         with file.open() as local:
             try:
                 yield pq.ParquetFile(local, pre_buffer=False)

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 from streamdata.account import Account
 from streamdata.errors import ShardError
-from streamdata.shards import index, tar, version_1
+from streamdata.shards import grouping, index, tar, version_1
 from streamdata.shards.counting import account_for_samples
+from streamdata.shards.fingerprint import UNKNOWN, Fingerprint
 from streamdata.shards.left_out import LeftOut
 from streamdata.shards.shard_index import UNCOUNTED, Effort, Inspection, ShardIndex
 from streamdata.shards.stored_index import IndexReplaced, StoredIndex
 from streamdata.shards.table import Counts, SampleRule, Table, encode_table
 from streamdata.shards.table_checks import check_table
+from streamdata.storage.folder import Stamp
 from streamdata.storage.stored_file import StoredFile
 
 # Linux allows a process 65,530 mappings.
@@ -30,6 +32,8 @@ class Claim(NamedTuple):
 
 
 class TarIndex(ShardIndex):
+    _confirmed_for: Stamp | None = None
+
     def __init__(self, file: StoredFile, rule: SampleRule, stored: StoredIndex | None, claim: Claim | None) -> None:
         super().__init__(file, claim.samples if claim else UNCOUNTED, rule)
         self.grouping = rule.grouping
@@ -58,8 +62,43 @@ class TarIndex(ShardIndex):
         return self._counts is not None
 
     @property
-    def fingerprint(self) -> str:
-        return self._counts.fingerprint if self._counts else ""
+    def fingerprint(self) -> Fingerprint:
+        counts = self._counts
+        if counts is None or (self.claim and not self.stored):  # Only some nodes have scanned such a shard.
+            return UNKNOWN
+        has_usual_samples = self.count == counts.with_image and self.rule.grouping == grouping.VERSION
+        return Fingerprint(counts.stems_digest if has_usual_samples else "", counts.sizes_digest)
+
+    @property
+    def is_quick_to_fingerprint(self) -> bool:
+        if self.stored:
+            return not self.file.folder.is_remote
+        return not self.claim or not self.file.uses_cache
+
+    def find_fingerprint(self) -> Fingerprint:
+        if self.fingerprint.stems:
+            return self.fingerprint
+        if self.stored:
+            return self.known_table().fingerprint()
+        if self.file.folder.is_remote and not index.current_table(self.file):
+            return UNKNOWN
+        table = index.ensure_table(self.file, self._check_table)
+        assert table
+        return table.under(self.rule).fingerprint()
+
+    def confirm_table(self) -> None:
+        """Raises unless a scan of the shard, as it is now, finds the samples of the table that is in use."""
+        file = self.file
+        if not file.folder.is_remote:  # It may have been replaced since its stamp was taken.
+            file = StoredFile(file.folder, file.name, file.cache)
+        if self._confirmed_for == file.stamp:
+            return
+        scanned = index.ensure_table(file, self._check_members)
+        assert scanned
+        scanned = scanned.under(replace(self.rule, grouping=self.grouping))
+        if scanned.fingerprint().contradicts(self.table().fingerprint()):
+            raise self.stale_error("has changed: it has other samples than its index, or has them in another order")
+        self._confirmed_for = file.stamp
 
     def find_count(self, effort: Effort) -> None:
         if effort == Effort.LOOK_UP:
@@ -97,6 +136,7 @@ class TarIndex(ShardIndex):
     def under(self, rule: SampleRule) -> "TarIndex":
         other = copy.copy(self)  # Which leaves out the loaded table.
         other.rule = rule
+        other._expected = None
         other.grouping = rule.grouping
         if self._counts:
             other.count = self._counts.under(rule)
@@ -111,9 +151,10 @@ class TarIndex(ShardIndex):
         """Returns the table, without a look at the shard itself if an index is stored."""
         if self.stored:
             try:
-                return self.stored.table(self.file.name).under(self.rule)
+                table = self.stored.table(self.file.name).under(self.rule)
             except IndexReplaced:
-                return self._table_in_place_of_stored()
+                table = self._table_in_place_of_stored()
+            return self._as_expected(table)
         return self.table()
 
     def table(self, *, is_quiet: bool = False) -> Table:
@@ -129,6 +170,11 @@ class TarIndex(ShardIndex):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_table": None}
+
+    def _as_expected(self, table: Table) -> Table:
+        if self._expected:
+            self._check_expected(table.fingerprint())
+        return table
 
     def _stored_table(self) -> Table:
         assert self.stored
@@ -152,7 +198,7 @@ class TarIndex(ShardIndex):
         table = index.ensure_table(self.file, self._check_table)
         assert table
         self._check_table(table)
-        table = table.under(self.rule)
+        table = self._as_expected(table.under(self.rule))
         if self._counts is None and not is_quiet:  # Opening took its count from a side file, and saw no member.
             self._note_oddities(table)
             folder = self.file.folder

@@ -1,10 +1,13 @@
 """Fitting a saved state to a loader's data: the same data, or with `allow_new_mix` another mix of it."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
+from streamdata.datasets import fingerprints
 from streamdata.datasets.blend import Blend, Shares
-from streamdata.datasets.identity import differences, identify, identify_source, source_difference
+from streamdata.datasets.identity import Identity, differences, identify_for_state, identify_source, source_difference
 from streamdata.datasets.restoring import remedy_for, restore
 from streamdata.datasets.source import Source
 from streamdata.errors import StateError
@@ -24,8 +27,8 @@ def fit_state(
     restored = blend
     if len(saved.data) == len(blend.sources):
         restored = _with_sources(blend, [restore(source, then) for source, then in zip(blend.sources, saved.data)])
-    identity = identify(restored)
-    found = differences(saved.data, identity)
+    identity = identify_for_state(restored)
+    found = differences(saved.data, identity) or _exchanged_sources(saved.data, restored, identity)
     if not found:
         _check_rule(saved.point, rule)
         if saved.point.rule_state:
@@ -101,26 +104,75 @@ def _positions_of_sources(state: State) -> list[SourcePosition]:
     return [*positions, *state.retired]
 
 
+def _exchanged_sources(saved: Identity, blend: Blend, identity: Identity) -> list[str]:
+    """Describes each source that fits its entry of the state, but fits another entry better."""
+    found = []
+    for number, (source, now) in enumerate(zip(blend.sources, identity)):
+        own = fingerprints.distance(saved[number].get("fingerprint"), source, now["fingerprint"])
+        for other, then in enumerate(saved):
+            if then["names"] != now["names"] or source_difference(then, now):
+                continue
+            if fingerprints.distance(then.get("fingerprint"), source, now["fingerprint"]) < own:
+                found.append(f"dataset {number} of the mix here is dataset {other} there")
+                break
+    return found
+
+
+class _Candidate(NamedTuple):
+    """A source of the new mix, and a saved position that may be its own."""
+
+    distance: tuple[float, int]
+    source: int
+    position: int
+    restored: Source
+
+
 def _match_sources(saved: State, blend: Blend) -> tuple[list[Source], list[int | None]]:
     """Returns the blend's sources, restored, and the number of each among `_positions_of_sources`, if it has one."""
-    unmatched = dict(enumerate(position.identity for position in _positions_of_sources(saved)))
-    sources = []
-    matches: list[int | None] = []
-    for source in blend.sources:
+    known = [position.identity for position in _positions_of_sources(saved)]
+    sources = list(blend.sources)
+    matches: list[int | None] = [None] * len(sources)
+    candidates = sorted(_candidates(known, blend), key=lambda one: (one.distance, one.source, one.position))
+    while candidates:
+        best, *others = candidates
+        for rival in others:
+            if rival.distance == best.distance and _is_rival(best, rival, known):
+                raise StateError(
+                    f"Nothing tells which position in the state is that of {best.restored.shards[0].file.shown}: "
+                    "another dataset has the same shard names, stems and sizes.",
+                    "Resume with the mix as it was, give its folders their old names, or leave the state out.",
+                )
+        sources[best.source] = best.restored
+        matches[best.source] = best.position
+        candidates = [one for one in others if one.source != best.source and one.position != best.position]
+    return sources, matches
+
+
+def _candidates(known: Identity, blend: Blend) -> Iterator[_Candidate]:
+    for number, source in enumerate(blend.sources):
         identity = identify_source(source)
-        match = None
-        for number, then in unmatched.items():
+        for position, then in enumerate(known):
             if then["names"] != identity["names"]:
                 continue
             restored = restore(source, then)
-            if not source_difference(then, identity if restored is source else identify_source(restored)):
-                source = restored
-                match = number
-                del unmatched[number]
-                break
-        sources.append(source)
-        matches.append(match)
-    return sources, matches
+            now = identity if restored is source else identify_source(restored)
+            if source_difference(then, now):
+                continue
+            [fingerprint] = fingerprints.for_state([restored])
+            distance = fingerprints.distance(then.get("fingerprint"), restored, fingerprint)
+            has_only_other_sizes = distance[0] == 1
+            if not has_only_other_sizes and not source_difference(then, now | {"fingerprint": fingerprint}):
+                yield _Candidate(distance, number, position, restored)
+
+
+def _is_rival(best: _Candidate, other: _Candidate, known: Identity) -> bool:
+    """Tells whether `other` pairs the source or the position of `best` with what is known to be other data."""
+    if "fingerprint" not in known[best.position]:  # An earlier release took alike sources in their order.
+        return False
+    if other.position == best.position:
+        return fingerprints.place_of(other.restored) != fingerprints.place_of(best.restored)
+    is_other_data = known[other.position].get("fingerprint") != known[best.position]["fingerprint"]
+    return other.source == best.source and is_other_data
 
 
 def _earlier_mix(saved: State, sources: list[Source], matches: list[int | None]) -> Blend | None:
@@ -142,7 +194,7 @@ def _with_new_mix(saved: State, blend: Blend, matches: list[int | None], order: 
     if delivered == saved.length or delivered > len(blend):
         delivered = len(blend)
 
-    identity = identify(blend)
+    identity = identify_for_state(blend)
     known = _positions_of_sources(saved)
     unused_stream = 1 + max(position.stream for position in known)
     positions = []

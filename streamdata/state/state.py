@@ -4,12 +4,13 @@ Its keys never change, because `torch.distributed.checkpoint` loads by the keys 
 is new goes into the text under `data`, which is a list. A version also stands for the order that its settings give.
 
     entry                      known by   holds
-    a source of the mix        "quota"    its identity; after a change of mix, its "stream" and "offset"; and
-                                          after samples were taken out of turn, its "reordering"
+    a source of the mix        "quota"    its identity, with its "fingerprint"; after a change of mix, its "stream"
+                                          and "offset"; and after samples were taken out of turn, its "reordering"
     a source that has left it  "drawn"    a `SourcePosition`
     the batching rule's part   "rule"     what that rule wrote; it comes last, and only within an epoch
 
-Version 1 has only the sources' identities. Version 2 has no reorderings, and names the last entry "sorting".
+Version 1 has only the sources' identities. Version 2 has no reorderings and no fingerprints, and names the last entry
+"sorting".
 """
 
 import json

@@ -59,7 +59,8 @@ class CacheFull(Exception):
 class CacheEntry:
     """The place of one version of one shard in a cache."""
 
-    def __init__(self, cache: Cache, key: str, shown: str) -> None:
+    def __init__(self, cache: Cache, key: str, shown: str, least_size: int = 0) -> None:
+        self._least_size = least_size  # A shorter file has been cut off.
         self._cache, self._shown = cache, shown
         self.path = cache.dir / f"{key}.shard"
 
@@ -75,11 +76,13 @@ class CacheEntry:
         """
         with ExitStack() as stack:
             with blaming_cache(self._cache.dir):
-                file = _hold(self.path, stack)
+                file = _hold(self.path, self._least_size, stack)
                 while file is None:
                     make_cache_folder(self._cache.dir)
                     with locked(self.path.with_suffix(".lock")):
-                        file = _hold(self.path, stack) or self._fill(fetch, size, urgent, syncs_later, stack)
+                        file = _hold(self.path, self._least_size, stack) or self._fill(
+                            fetch, size, urgent, syncs_later, stack
+                        )
             with suppress(OSError):  # Another user's entry, or a cache that can only be read.
                 os.utime(file.fileno())
             yield file
@@ -150,14 +153,14 @@ class CacheEntry:
             yield
 
 
-def _hold(path: Path, stack: ExitStack) -> BinaryIO | None:
+def _hold(path: Path, least_size: int, stack: ExitStack) -> BinaryIO | None:
     try:
         file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ESTALE):
             return None
         raise
-    if durability.may_be_torn(file):
+    if durability.may_be_torn(file) or os.fstat(file.fileno()).st_size < least_size:
         return None  # The next download takes its name.
     stack.callback(take_lock, file, fcntl.LOCK_UN)
     while not take_lock(file, fcntl.LOCK_SH):

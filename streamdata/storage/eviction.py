@@ -16,7 +16,9 @@ from typing import NamedTuple
 from streamdata.storage import partials
 from streamdata.storage.files import take_lock
 
-_ENTRY = re.compile(r"([0-9a-f]{32})\.(shard|(.+\.)?partial)")
+LEAST_SIZE = 4096  # What a derived file takes on a disk, however short it is.
+
+_ENTRY = re.compile(r"([0-9a-f]{32})\.(shard|derived|(.+\.)?partial)")
 _TALLY_NAME = "tally-v1"
 _TALLY = struct.Struct("<qq")  # Bytes in the folder, and downloads until it is listed again.
 _SMALL = 32  # Entries.
@@ -84,15 +86,20 @@ def _list(folder: Path) -> tuple[int, int]:
     for name in os.listdir(folder):
         entry = _ENTRY.fullmatch(name)
         if not entry:
+            if name.startswith(".") and name.endswith(".partial"):  # As `write_whole` names them.
+                partials.remove_if_abandoned(folder / name)
             continue
         path = folder / name
         if path.suffix == ".partial" and partials.remove_if_abandoned(path):
             path = folder / f"{entry[1]}.shard"  # It may be gone because it has just been finished.
         with suppress(FileNotFoundError):
             status = path.stat()
-            if path.suffix == ".shard":
-                candidates.append(_Candidate(status.st_mtime_ns, status.st_size, path))
-            sizes[status.st_ino] = status.st_size
+            size = status.st_size
+            if path.suffix == ".derived":
+                size = max(size, LEAST_SIZE)
+            if path.suffix != ".partial":
+                candidates.append(_Candidate(status.st_mtime_ns, size, path))
+            sizes[status.st_ino] = size
     _candidates[folder] = sorted(candidates, reverse=True)
     return sum(sizes.values()), len(sizes)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -22,7 +23,12 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, status: os.stat_result) -> "Stamp":
-        return cls(status.st_size, str(status.st_mtime_ns))
+        """The time of the last change of status is part of the stamp, since `cp -p` cannot keep that."""
+        return cls(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+
+    def without_status_time(self) -> "Stamp":
+        """Returns the part of a local file's stamp that `chmod` or a new hard link leaves alone."""
+        return Stamp(self.size, self.version.partition(" ")[0])
 
 
 Listing = dict[str, Stamp | None]
@@ -32,6 +38,8 @@ class Folder(Protocol):
     """Names are relative to the folder, with slashes. A missing file is a `FileNotFoundError`."""
 
     is_remote: bool
+    opening: str  # Random, and shared by the copies that workers have. It names what holds for one run alone.
+    query: str  # A digest of the part of a URL's query that may choose the content. It is empty if there is none.
 
     def show(self, name: str = "") -> str:
         """The path or URL as the user wrote it, without secrets."""
@@ -43,6 +51,9 @@ class Folder(Protocol):
         """The files down to `depth` levels, with stamps where these are free. None if it cannot list."""
 
     def stamp(self, name: str) -> Stamp: ...
+
+    def version_of(self, stamp: Stamp) -> tuple[object, ...]:
+        """Returns what tells a file with this stamp from all other contents that its name has had."""
 
     def is_on_network(self) -> bool:
         """Whether each request costs a round trip."""
@@ -60,9 +71,11 @@ def is_hidden(name: str) -> bool:
 
 class LocalFolder:
     is_remote = False
+    query = ""
 
     def __init__(self, path: str) -> None:
         self._shown = path
+        self.opening = secrets.token_hex(8)
         self.path = os.path.abspath(path)
         self._is_on_network: bool | None = None
 
@@ -92,6 +105,9 @@ class LocalFolder:
 
     def stamp(self, name: str) -> Stamp:
         return Stamp.of(os.stat(self.identify(name)))
+
+    def version_of(self, stamp: Stamp) -> tuple[object, ...]:
+        return stamp
 
     def chunks(
         self, name: str, start: int = 0, stop: int | None = None, expect: Stamp | None = None

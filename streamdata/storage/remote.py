@@ -1,12 +1,14 @@
 """A folder behind a URL."""
 
 import math
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from streamdata.redaction import redact
 from streamdata.storage import delegate, traffic
+from streamdata.storage.files import digest
 from streamdata.storage.folder import Listing, Stamp
 from streamdata.storage.fsspec_transport import FsspecTransport
 from streamdata.storage.http import HttpTransport
@@ -15,7 +17,7 @@ from streamdata.storage.patterns import is_glob
 from streamdata.storage.retry import Retries
 from streamdata.storage.s3 import S3Transport
 from streamdata.storage.transport import Transport, UnconfirmedEnd
-from streamdata.storage.urls import is_http, protocols_of
+from streamdata.storage.urls import is_http, protocols_of, query_without_signature
 
 T = TypeVar("T")
 
@@ -34,6 +36,9 @@ class RemoteFolder:
     def __init__(self, head: str, tail: str, options: Mapping[str, Any]) -> None:
         self._head = head if head.endswith("/") else head + "/"
         self._tail = tail
+        self.opening = secrets.token_hex(8)
+        parameters = query_without_signature(tail)
+        self.query = digest(*parameters) if parameters else ""
         self._spellings: dict[str, str] = {}
         self._shown = redact(self._head), redact(tail) if tail.startswith("::") else ""
         self._transport = _transport_for(self._head + tail, options)
@@ -73,6 +78,11 @@ class RemoteFolder:
         if delegate.is_needed(self._url(name)):
             return delegate.call(self, "stamp", name)
         return self._retried(name, lambda: self._transport.stamp(self._url(name)))
+
+    def version_of(self, stamp: Stamp) -> tuple[object, ...]:
+        """Without an ETag or a time, nothing shows that a file is the same as in another run."""
+        version = (stamp.size, stamp.version or self.opening)
+        return (*version, self.query) if self.query else version
 
     def chunks(
         self, name: str, start: int = 0, stop: int | None = None, expect: Stamp | None = None

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import BinaryIO
 
@@ -39,6 +39,11 @@ class StoredFile:
         return self._stamp
 
     @property
+    def version(self) -> tuple[object, ...]:
+        """Which file this is, and which of its contents. Whatever is cached of the file is named by this."""
+        return self.folder.identify(self.name), *self.folder.version_of(self.stamp)
+
+    @property
     def is_stamp_costly(self) -> bool:
         """Whether asking for it takes a request to a server."""
         return self._stamp is None and self.folder.is_remote
@@ -46,11 +51,16 @@ class StoredFile:
     @property
     def uses_cache(self) -> bool:
         """As far as can be told without opening it."""
-        return self.folder.is_remote or self.name.lower().endswith(("gz", "bz", "bz2", "xz"))
+        return self.folder.is_remote or self._is_named_as_compressed
+
+    @property
+    def _is_named_as_compressed(self) -> bool:
+        return self.name.lower().endswith(("gz", "bz", "bz2", "xz"))
 
     @property
     def cache_entry(self) -> CacheEntry:
-        return CacheEntry(self.cache, digest(self.folder.identify(self.name), *self.stamp), self.shown)
+        least_size = 0 if self._is_named_as_compressed else self.stamp.size or 0
+        return CacheEntry(self.cache, digest(*self.version), self.shown, least_size)
 
     @contextmanager
     def open(self, *, urgent: bool = True, syncs_later: bool = False) -> Iterator[BinaryIO]:
@@ -86,11 +96,25 @@ class StoredFile:
             problem = f"cannot be read: {error.strerror or error}"
             raise ShardError.of(self.shown, problem, "Check the file and its disk") from error
 
-    def confirm_unchanged(self) -> None:
-        """A remote file needs no look: each request for it names the version."""
+    def confirm_unchanged(self, has_same_contents: "Callable[[StoredFile], bool] | None" = None) -> None:
+        """Raises if a local file was written to. A remote file needs no look: each request for it names the version.
+
+        A change of status alone may come from `chmod` as well as from `cp -p`. Then `has_same_contents` is asked
+        about the file as it is now.
+        """
+        if self.folder.is_remote:
+            return
         with self.with_shard_context():
-            if not self.folder.is_remote and self.folder.stamp(self.name) != self.stamp:
-                raise ShardError(f"{self.shown} changed while it was in use.", "Open it again.")
+            now = self.folder.stamp(self.name)
+        if now == self.stamp:
+            return
+        is_same = now.without_status_time() == self.stamp.without_status_time()
+        if is_same and has_same_contents:
+            is_same = has_same_contents(StoredFile(self.folder, self.name, self.cache, now))
+            if is_same:
+                self._stamp = now
+        if not is_same:
+            raise ShardError(f"{self.shown} changed while it was in use.", "Open it again.")
 
     def _plain_chunks(self) -> Generator[bytes, None, None]:
         with closing(self._stored_chunks()) as stored:

@@ -10,6 +10,12 @@ _DOUBLE_COLON = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not the one in an IPv6 a
 # In fsspec these wrap the URL that follows them.
 _WRAPPER = re.compile(r"(\w*cache|cached|zip|tar|libarchive|dask|dir)(://.*)?")
 _QUERY = re.compile(r"\?[\w%.-]+=[^\s'\"]*")
+# The parameters that grant access, as S3, Google, CloudFront, Azure and common CDNs name them.
+_SIGNATURE = re.compile(
+    r"x-(amz|goog|oss)-.*|.*(signature|token|expires|credential|hmac).*|(aws|oss)accesskeyid|googleaccessid"
+    r"|key-pair-id|keyname|policy|auth|api_?key|jwt|exp|sig|s[eprstv]|spr|srt|sip|sk(oid|tid|[estv])",
+    re.IGNORECASE,
+)
 _ENDS_A_PASSWORD = re.compile(r"[/?#*{\[\]\\]|::")  # For a URL's parser, or for ours of patterns.
 
 
@@ -55,6 +61,12 @@ def split_tail(url: str) -> tuple[str, str]:
         return head, mark + query
     found = _DOUBLE_COLON.search(url, start) or _QUERY.search(url, start)
     return (url[: found.start()], url[found.start() :]) if found else (url, "")
+
+
+def query_without_signature(tail: str) -> list[str]:
+    """Returns the parameters in a URL's tail that may choose what is served, such as `split=val`."""
+    parameters = tail.partition("?")[2].split("&")
+    return [one for one in parameters if one and not _SIGNATURE.fullmatch(one.partition("=")[0])]
 
 
 def _check_password(url: str) -> None:

@@ -223,7 +223,7 @@ class ImageSizes:
         shard = bound.shard
         file = shard.file
         rows = (shard.count, shard.index.grouping, name_of(self._source), bound.places.image)
-        return table_path(SECTION, file.folder.identify(file.name), *file.stamp, *rows)
+        return table_path(SECTION, *file.version, *rows)
 
     def _cached_or_read(self, bound: BoundShard) -> Headers:
         path = self._path(bound)
