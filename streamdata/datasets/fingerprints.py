@@ -10,7 +10,7 @@ Other stems are other data. `sizes` and `place` only tell apart the sources of a
 shard may be repaired and a dataset may be moved.
 """
 
-import os
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -42,9 +42,9 @@ def for_state(sources: Sequence[Source]) -> list[SourceFingerprint]:
     for twins in alike.values():
         places = {place for place, _ in twins}
         if len(places) > 1:
-            shared_folders = os.path.commonprefix(list(places)).rfind("/") + 1
+            shared = posixpath.commonpath(list(places))
             for place, fingerprint in twins:
-                fingerprint["place"] = place[shared_folders:]
+                fingerprint["place"] = posixpath.relpath(place, shared)
     return fingerprints
 
 
@@ -75,13 +75,14 @@ def distance(saved: SourceFingerprint | None, source: Source, now: SourceFingerp
     other_sizes = agreements.count(False) / max(1, len(agreements))
     if "place" not in saved:
         return other_sizes, 1
-    is_in_place = f"/{place_of(source)}".endswith(f"/{saved['place']}")
+    is_in_place = place_of(source).endswith(f"/{saved['place']}")
     return other_sizes, 0 if is_in_place else 2
 
 
 def place_of(source: Source) -> str:
+    """Returns where a source's first shard is, spelt as an absolute path even if it is behind a URL."""
     file = source.shards[0].file
-    return file.folder.identify(file.name) + file.folder.query
+    return posixpath.normpath("/" + file.folder.identify(file.name).lstrip("/")) + file.folder.query
 
 
 def _fingerprint(source: Source, probe_count: int, *, is_thorough: bool) -> SourceFingerprint:

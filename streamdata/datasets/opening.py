@@ -206,7 +206,8 @@ class _Opener:
         source = Source([BoundShard.of(shard, found.places(shard.file.name, places), classes) for shard in shards])
         own_classes = [bound.classes for bound in source.bound if bound.classes]
         if own_classes and not classes and not Blend([source]).has_mixed_classes:
-            classes = list(max(own_classes, key=len))
+            longest = max(own_classes, key=len)
+            classes = list(longest)
         dataset = Dataset(Blend([source]), classes, side_files.lines(TEMPLATES, entry.encoding))
         return dataset if places.label else _without_unlabelled(dataset, found)
 

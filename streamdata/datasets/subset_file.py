@@ -216,7 +216,7 @@ class SubsetFile:
             shard = with_saved_count(one.shard, count)
             if shard.count != count:
                 raise other_data(self._file.shown, f"{shard.file.shown} has {shard.count:,} samples, and had {count:,}")
-            fingerprints.append(Fingerprint(*stems, sizes=sizes))
+            fingerprints.append(Fingerprint(stems[0] if stems else "", sizes))
             verified.append(replace(one, shard=shard))
         checked_now = spread(len(verified), _SHARDS_TO_CHECK_AT_ONCE)
         for number, (one, fingerprint) in enumerate(zip(verified, fingerprints)):

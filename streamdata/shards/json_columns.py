@@ -27,14 +27,7 @@ class JsonColumns:
 
     def __init__(self, shard: Shard) -> None:
         self._count = shard.count
-        path = derived_path(
-            "json",
-            shard.file.folder.identify(shard.file.name),
-            shard.file.stamp,
-            shard.index.rule,
-            shard.index.grouping,
-            shard.encoding,
-        )
+        path = derived_path("json", shard.file.version, shard.index.rule, shard.index.grouping, shard.encoding)
         self._cached = arrow.open_file(derive(path, lambda file: _write(file, shard))).read_all()
         self.names: list[str] = self._cached["name"].to_pylist()
 

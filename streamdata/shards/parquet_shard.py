@@ -39,7 +39,7 @@ class _Blobs:
         is_there = offsets != NO_VALUE
         self._starts = np.concatenate([[0], np.cumsum(is_there)])[starts]
         self._offsets = offsets[is_there]
-        self._sizes = places.field("size").to_numpy()[is_there]
+        self.sizes = places.field("size").to_numpy()[is_there]
 
     def filled_rows(self) -> Ints:
         return np.flatnonzero(np.diff(self._starts))
@@ -47,7 +47,7 @@ class _Blobs:
     def places(self, row: int) -> list[tuple[int, int]]:
         """Returns the offset and size of each of a row's values."""
         numbers = range(self._starts[row], self._starts[row + 1])
-        return [(self._offsets.item(number), self._sizes.item(number)) for number in numbers]
+        return [(self._offsets.item(number), self.sizes.item(number)) for number in numbers]
 
 
 class _Rows:
@@ -95,8 +95,8 @@ class ParquetIndex(ShardIndex):
 
     def _fingerprint_of(self, rows: _Rows) -> Fingerprint:
         """Row numbers say nothing of the order, so in a file without keys the images' sizes stand for the stems."""
-        if rows.stems is rows.columns[ROW] and rows.sizes:
-            stems = digest_of_stems(rows.sizes[self._image or self.footer.blobs[0]][rows.samples], b"")
+        if rows.stems is rows.columns[ROW] and rows.blobs:
+            stems = digest_of_stems(rows.blobs[self._image or self.footer.blobs[0]].sizes, b"")
         elif rows.stems is rows.columns[ROW]:
             stems = arrow.checksum(pa.table(rows.columns))[:16]
         else:

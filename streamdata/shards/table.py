@@ -147,7 +147,7 @@ class Table:
     def is_linked(self, member: int) -> bool:
         """Tells whether another member has the same bytes, so that one of the two is a link."""
         rows = np.frombuffer(self.data[self._members_at : self._stems_at], [("offset", "<u8"), ("size", "<u4")])
-        return np.count_nonzero(rows["offset"] == rows["offset"][member]) > 1
+        return int(np.count_nonzero(rows["offset"] == rows["offset"][member])) > 1
 
     def left_out(self) -> Iterator[str]:
         """Yields the name of the first member of each group that is no sample."""

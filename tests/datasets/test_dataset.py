@@ -116,7 +116,7 @@ def test_each_source_gets_its_share_of_an_epoch(data, other, shares, quotas):
     epoch = labels(loaders(blend, 1, 2, drop_last=False))
     assert len(blend) == len(epoch) == sum(quotas)
     assert sum(label < 100 for label in epoch) == quotas[0]
-    assert [sample["label"] for sample in blend.select(range(9))] == contents(blend)[:9]
+    assert [sample["label"] for sample in blend.select(range(len(blend)))] == contents(blend)
 
 
 def test_every_rank_gets_every_source_in_every_batch(data, other):

@@ -111,7 +111,7 @@ def test_a_stored_index_spares_every_scan_but_that_of_a_new_shard(indexed, scans
         (lambda at: write_tar(at / "00001.tar", samples([20])[::-1]), "not where it was"),
         (lambda at: os.truncate(at / "streamdata.index", 50), "streamdata.index is damaged"),
         (lambda at: os.truncate(at / "streamdata.index", 900), "streamdata.index is damaged"),
-        (lambda at: write(at / "streamdata.index", b"sd-index\3\0\0\0\0\0\0\0"), "later release"),
+        (lambda at: write(at / "streamdata.index", b"sd-index\4\0\0\0\0\0\0\0"), "later release"),
     ],
 )
 def test_data_that_no_longer_fits_the_stored_index_is_an_error(indexed, change, message):

@@ -59,8 +59,8 @@ def test_a_map_and_its_slices_behave_like_a_list_of_numbers(monkeypatch, kind, p
     "derive",
     [
         lambda data: data,
-        lambda data: data[40:] + data.select([3, 1, 2]) + data,
-        lambda data: mix([data[:9], data], weights=[1, 2]),
+        lambda data: data[40:] + data.select([3, 1, 2]) + data[4:40],
+        lambda data: mix([data[:30], data[30:]], repeats=[0.5, 1]),
     ],
     ids=["plain", "sum", "mix"],
 )
@@ -89,10 +89,10 @@ def test_slices_of_a_huge_dataset_take_no_memory_for_each_sample(tmp_path):
     try:
         [source] = blend_of(data[10:][::2]).sources
         counts = source.layout().counts.tolist()
-        lengths = len(data[:-5] + data[-5:]), len(mix([data, data])[1:])
+        lengths = len(data[:-5] + data[-5:]), len(mix([data], repeats=[0.5])[1:])
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert counts == [49_999_995, 50_000_000]
-    assert lengths == (2 * 10**8, 4 * 10**8 - 1)
+    assert lengths == (2 * 10**8, 10**8 - 1)
     assert peak < 1 << 20

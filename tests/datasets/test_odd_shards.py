@@ -2,7 +2,7 @@
 
 import gzip
 import json
-import os
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -159,11 +159,18 @@ def test_a_shard_that_is_replaced_by_one_with_other_names_is_an_error(tmp_path):
 
 
 def test_nodes_whose_copies_have_other_times_each_keep_their_index(shards, monkeypatch):
-    for time in (1, 2):
-        os.utime(shards / "00000.tar", (time, time)), open_dataset(shards)
+    copies = [shutil.copytree(shards, shards.with_name(node), copy_function=shutil.copy) for node in "ab"]
+    mounted = shards.with_name("mounted")
+
+    def open_on_node(copy):
+        mounted.unlink(missing_ok=True)
+        mounted.symlink_to(copy)
+        return open_dataset(mounted)
+
+    for copy in copies:
+        open_on_node(copy)
     monkeypatch.setattr("streamdata.shards.tar.scan", None)
-    os.utime(shards / "00000.tar", (1, 1))
-    assert len(open_dataset(shards)) == 62
+    assert len(open_on_node(copies[0])) == 62
 
 
 def test_a_tar_of_tars_is_told_what_it_holds(tmp_path, capsys):

@@ -70,7 +70,7 @@ def test_a_keep_list_resumes_on_nodes_that_never_saw_the_lost_shards(shards, new
 
 
 @pytest.mark.parametrize(
-    "derive", [lambda data: data.select(range(len(data) - 5)), lambda data: mix([mix([data, data]), data])]
+    "derive", [lambda data: data.select(range(len(data) - 5)), lambda data: mix([data, data], length=len(data))]
 )
 def test_what_depends_on_the_length_is_told_the_count_to_give(shards, new_node, derive):
     state = Loader(derive(open_dataset(shards))).state_dict()
