@@ -45,7 +45,7 @@ def test_a_nested_mix_is_curated_as_its_parts_would_be(parts, tmp_path, how, is_
         lambda a, b: mix([a, b], repeats=[2, 1]),
         lambda a, b: mix([a, b], weights=[9, 1]),
         lambda a, b: mix([a, b], length=10**12),
-        lambda a, b: mix([a, b, a]),
+        lambda a, b: mix([a, a]),
         lambda a, b: a + a,
         lambda a, b: a[:5] + b + a[:3],
         lambda a, b: a.select([0, 1, 2, 3, 4, 0]),

@@ -20,6 +20,8 @@ from tests.support.server import Handler, Server
 from tests.support.shards import jpeg, sample, samples, write, write_shards, write_tar
 from tests.support.tables import facts, write_described_shards, write_parquet
 
+pytestmark = pytest.mark.filterwarnings("ignore:Nothing in .* says how many samples")
+
 
 def values(data, field, **options):
     options = {"num_workers": 0, **options}
@@ -210,13 +212,10 @@ def test_damaged_cached_columns_are_worked_out_again(tmp_path, monkeypatch, dama
     folder = write_described_shards(tmp_path / "data", [20, 20])
 
     def captions():
-        data = with_captions(open_dataset(folder), tmp_path / "new.parquet") if not table.exists() else joined()
+        data = open_dataset(folder).join(tmp_path / "new.parquet", "stem")
         return values(data.where("similarity >= 0.1"), "new")
 
-    def joined():
-        return open_dataset(folder).join(table, "stem")
-
-    table = tmp_path / "new.parquet"
+    with_captions(open_dataset(folder), tmp_path / "new.parquet")
     expected = captions()
     gc.collect()
     for path in derived_files():
