@@ -118,7 +118,8 @@ class Account:
 
     def lines(self) -> list[str]:
         """Returns the account as a command prints it."""
-        used = ", ".join(f"{count:,} {what}" for what, count in (+self.used).items())
+        counts = (+self.used).items()
+        used = ", ".join(f"{count:,} {what.removesuffix('s') if count == 1 else what}" for what, count in counts)
         lines = [f"used: {used or 'nothing'}"]
         for reason, tally in self.left.items():
             lines.append(f"left: {tally.count:,} {reason.what}, such as {tally.example}")

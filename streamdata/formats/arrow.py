@@ -39,7 +39,7 @@ class Cells:
             return self._number_type.type(scalar.as_py())
         if self._is_as_written:
             return json.loads(scalar[0].as_py())
-        if isinstance(scalar, pa.FixedShapeTensorScalar):
+        if isinstance(scalar.type, pa.FixedShapeTensorType):
             return scalar.to_numpy().copy()
         vector = _as_vector(scalar.values) if self._holds_vectors else None
         if vector is None:
