@@ -125,7 +125,7 @@ def _find(source: FieldSource, members: tuple[str, ...], places: Places) -> Read
         return members.index(source), partial(convert, source)
     if source == "images" and images_among(members):
         return tuple(images_among(members)), _as_images
-    if source == "texts" and source in members and places.text in (None, source):
+    if source == "texts" and source in members:
         return members.index(source), partial(_as_own_texts, places.encoding)
     if source in NAMED_SOURCES:
         return _find_named(str(source), members, places)

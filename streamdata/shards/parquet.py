@@ -231,7 +231,7 @@ def _read_footer(file: StoredFile) -> dict[str, Any]:
             lists.append(field.name)
         if is_image or _is_blob(field.type):
             blobs.append(field.name)
-    images.sort(key=lambda name: (is_named_as_a_map(name), name in lists))
+    images.sort(key=lambda name: (name != "image", is_named_as_a_map(name), name in lists))
 
     nulls = {}
     is_plain = True

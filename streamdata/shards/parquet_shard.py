@@ -23,7 +23,7 @@ from streamdata.storage.spans import Span
 from streamdata.storage.stored_file import StoredFile
 
 _LARGEST_QUICK_TO_READ = 32 << 20
-_USUAL_TEXTS = ("txt", "text", "caption", "captions")
+_USUAL_TEXTS = ("text", "txt", "caption", "captions")
 _USUAL_LABELS = ("label", "cls")
 _USUAL_KEYS = ("key", "__key__")
 

@@ -328,7 +328,7 @@ def test_the_commands_show_the_account(tmp_path, capsys, command):
     write(tmp_path / "notes.docx", "")
     assert main([command, str(tmp_path)]) == 0
     shown = capsys.readouterr().out
-    assert "used: 1 shards, 3 samples" in shown and "left: 1 file(s) of an unknown kind, such as notes.docx" in shown
+    assert "used: 1 shard, 3 samples" in shown and "left: 1 file(s) of an unknown kind, such as notes.docx" in shown
     assert re.search(r"left: 1 group\(s\) of files with no image.*README\.txt", shown)
     assert main([command, str(tmp_path), "--json"]) == 0
     assert [left["count"] for left in json.loads(capsys.readouterr().out)["account"]["left"]] == [1, 1]

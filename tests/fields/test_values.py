@@ -238,3 +238,17 @@ def test_a_key_that_is_twice_in_the_parquet_file_beside_a_tar(tmp_path):
     assert open_dataset(tmp_path).column("same").to_pylist() == [5, 6, 5]
     with pytest.raises(DataError, match=r"0\.parquet has the key 000000 more than once"):
         open_dataset(tmp_path).column("n")
+
+
+def test_a_parquet_column_with_the_name_of_a_field_goes_before_other_candidates(tmp_path):
+    files = {name: [encode(Image.new("RGB", (side, side)))] for name, side in (("source_image", 3), ("image", 5))}
+    pq.write_table(pa.table({**files, "txt": ["a"], "text": ["b"], "texts": [["c", "d"]]}), tmp_path / "0.parquet")
+    [([image], text, texts)] = batches(open_dataset(tmp_path), ("image", "text", "texts"))
+    assert (image.width, text, texts) == (5, ["b"], [["c", "d"]])
+
+
+@pytest.mark.parametrize("container", TYPED)
+def test_arrows_own_tensors_come_as_tensors(tmp_path, container):
+    matrices = np.arange(24, dtype=np.float32).reshape(4, 2, 3)
+    data = store_columns(tmp_path, container, {"matrix": pa.FixedShapeTensorArray.from_numpy_ndarray(matrices)})
+    assert torch.equal(torch.cat(batches(data, "matrix")), torch.from_numpy(matrices))
