@@ -4,7 +4,6 @@ from argparse import Namespace
 
 from streamdata.cli.report import Report
 from streamdata.datasets.opening import open_dataset
-from streamdata.formats.text import decode_file, filled_lines
 
 
 def run(args: Namespace) -> Report:
@@ -20,11 +19,8 @@ def run(args: Namespace) -> Report:
     data_encoding = None if args.keys or args.join else args.encoding
     whole = open_dataset(args.dataset, root=args.root, split=args.split, encoding=data_encoding, registry=args.registry)
     data = whole
-    if args.keys and args.column:
+    if args.keys:
         data = data.select_keys(args.keys, column=args.column, encoding=args.encoding)
-    elif args.keys:
-        with open(args.keys, "rb") as file:
-            data = data.select_keys(filled_lines(decode_file(file.read(), args.keys, args.encoding)))
     if args.join:
         ours, _, theirs = args.on.partition("=")
         on = {ours: theirs or ours}

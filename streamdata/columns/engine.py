@@ -1,13 +1,14 @@
 """DuckDB, set up to give the same result on every rank, and to load no code."""
 
 import re
-import tempfile
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
 
+from streamdata.storage import partials
 from streamdata.storage.files import cache_home, make_cache_folder
 
 MEMORY_LIMIT = "1200MB"  # Past it, DuckDB spills to the cache's disk.
@@ -27,9 +28,7 @@ class Engine:
 @contextmanager
 def engine(*, reads_files: bool) -> Iterator[Engine]:
     """Without `reads_files`, it sees nothing but the tables that are registered with it."""
-    parent = cache_home() / "scratch"
-    make_cache_folder(parent)
-    with tempfile.TemporaryDirectory(dir=parent) as scratch:
+    with _scratch_folder() as scratch, _interruptible():
         settings = {
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
@@ -52,7 +51,39 @@ def engine(*, reads_files: bool) -> Iterator[Engine]:
             if not reads_files:
                 connection.sql("SET enable_external_access = false")
             connection.sql("SET lock_configuration = true")
-            yield Engine(connection, Path(scratch))
+            try:
+                yield Engine(connection, scratch)
+            finally:
+                connection.interrupt()  # Closing would wait for a query that Ctrl-C has left running.
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Makes a folder for this process, and removes those that killed processes have left."""
+    parent = cache_home() / "scratch"
+    make_cache_folder(parent)
+    partials.remove_abandoned(parent, "query")
+    scratch = partials.new_path(parent, "query")
+    scratch.mkdir(mode=0o700)
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Raises `KeyboardInterrupt` for Ctrl-C, which DuckDB reports as an error of the query."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause:
+            is_interrupt = isinstance(cause, KeyboardInterrupt | duckdb.InterruptException)
+            if is_interrupt or (isinstance(cause, RuntimeError) and str(cause) == "Query interrupted"):
+                raise KeyboardInterrupt from None
+            cause = cause.__cause__ or cause.__context__
+        raise
 
 
 def quoted(name: str) -> str:

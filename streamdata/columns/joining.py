@@ -1,16 +1,17 @@
 """Joining a user's table to the rows of some shards, and looking up a list of keys in them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from tqdm import tqdm
 
-from streamdata.columns.engine import Engine, engine, quoted
+from streamdata.columns.engine import Engine, engine
 from streamdata.columns.scanning import Scan
-from streamdata.columns.tables import TableView, open_table, unreadable
+from streamdata.columns.tables import TableView, open_table
 from streamdata.errors import DataError
 from streamdata.formats import arrow
 from streamdata.order.hashing import Ints
@@ -20,6 +21,13 @@ from streamdata.storage.stored_file import StoredFile
 
 _EXAMPLES = 3
 _ROWS_AT_ONCE = 1 << 16
+
+
+class _TheirKeys(NamedTuple):
+    column: str  # What it is called in the view `theirs`.
+    type: pa.DataType
+    shown: str
+    is_untyped: bool  # Whether the keys may be text only because their file has no types.
 
 
 def write_join(
@@ -33,27 +41,26 @@ def write_join(
     """Writes the table's other columns, and `MATCHED`, as an Arrow file with a batch for each shard."""
     with engine(reads_files=True) as duck:
         table = open_table(duck, files, list(on.values()), encoding)
-        their_columns = [name for name in table.columns if name not in on.values()]
+        their_columns = [name for name in table.schema.names if name not in on.values()]
         check_names(their_columns)
         try:
             ours = register_keys(duck, Scan(shards, list(on), "Reading keys"))
             keys = _comparable_keys(duck, ours, table, on)
             _refuse_repeated_keys(duck, table, keys)
-            others = [quoted(name) for name in their_columns]
+            others = [table.column(name) for name in their_columns]
             conditions = " AND ".join(f"ours.key_{number} = theirs.key_{number}" for number in range(len(keys)))
             named_keys = [f"{key} AS key_{number}" for number, key in enumerate(keys)]
-            numbered = [f"{name} AS value_{number}" for number, name in enumerate(others)]
-            selected = [f"value_{number} AS {name}" for number, name in enumerate(others)]
             result = duck.connection.sql(
-                f"SELECT {', '.join([f'theirs.key_0 IS NOT NULL AS {quoted(MATCHED)}', *selected])} FROM ours "
-                f"LEFT JOIN (SELECT {', '.join(named_keys + numbered)} FROM theirs) AS theirs ON {conditions} "
+                f"SELECT {', '.join(['theirs.key_0 IS NOT NULL', *others])} FROM ours "
+                f"LEFT JOIN (SELECT {', '.join(named_keys + others)} FROM theirs) AS theirs ON {conditions} "
                 "ORDER BY ours.stored"
             ).to_arrow_reader(_ROWS_AT_ONCE)
-            matches = _write_by_shard(out, result, [bound.shard.count for bound in shards])
+            restored = _as_written(result, table, their_columns)
+            matches = _write_by_shard(out, restored, [bound.shard.count for bound in shards])
             if not matches:
                 raise _no_match(duck, table, on)
         except (duckdb.Error, pa.ArrowException) as error:
-            raise unreadable(table.shown, error) from None
+            raise table.unreadable(error) from None
 
 
 def find_keys(scan: Scan, wanted: pa.Table) -> tuple[Ints, pa.ChunkedArray]:
@@ -61,22 +68,22 @@ def find_keys(scan: Scan, wanted: pa.Table) -> tuple[Ints, pa.ChunkedArray]:
     [name] = scan.names
     with engine(reads_files=False) as duck:
         ours = register_keys(duck, scan)
-        our_type = ours.schema.field("key_0").type
+        our_keys = ours["key_0"]
         times = np.zeros(len(ours), np.int64)
-        if pa.types.is_null(our_type) or not len(wanted):
+        if pa.types.is_null(our_keys.type) or not len(wanted):
             return times, wanted["key"]
-        if arrow.kind_of_key(our_type) == "number" and arrow.kind_of_key(wanted["key"].type) == "text":
-            wanted = _as_numbers_if_all_are(wanted, our_type)  # As the lines of a file are text.
-        if arrow.kind_of_key(our_type) != arrow.kind_of_key(wanted["key"].type):
+        duck.connection.register("theirs", wanted)
+        theirs = _TheirKeys("key", wanted["key"].type, "the list of keys", is_untyped=True)
+        key = _comparable_key(duck, our_keys, name, theirs)
+        if key is None:
             raise DataError(
-                f"The column {name!r} holds {our_type}, such as {_examples(ours['key_0'])}, and the keys are "
-                f"{wanted['key'].type}, such as {_examples(wanted['key'])}.",
+                f"The column {name!r} holds {our_keys.type}, such as {_examples(our_keys)}, and the keys are "
+                f"{theirs.type}, such as {_unlike_examples(duck, our_keys, theirs)}.",
                 "Give keys of the column's type.",
             )
-        duck.connection.register("wanted", wanted)
-        found = duck.connection.sql("SELECT stored, times FROM ours JOIN wanted ON key_0 = key").to_arrow_table()
+        found = duck.connection.sql(f"SELECT stored, times FROM ours JOIN theirs ON key_0 = {key}").to_arrow_table()
         times[found["stored"].to_numpy()] = found["times"].to_numpy()
-        absent = duck.connection.sql("SELECT key FROM wanted ANTI JOIN ours ON key_0 = key").to_arrow_table()
+        absent = duck.connection.sql(f"SELECT key FROM theirs ANTI JOIN ours ON key_0 = {key}").to_arrow_table()
         return times, absent["key"]
 
 
@@ -96,38 +103,95 @@ def register_keys(duck: Engine, scan: Scan) -> pa.Table:
     return ours
 
 
-def _as_numbers_if_all_are(wanted: pa.Table, type: pa.DataType) -> pa.Table:
-    try:
-        return pa.table({"key": wanted["key"].cast(type), "times": wanted["times"]})
-    except pa.ArrowInvalid:
-        return wanted
-
-
 def _comparable_keys(duck: Engine, ours: pa.Table, table: TableView, on: Mapping[str, str]) -> list[str]:
     """Their keys, as expressions of the same kind as ours."""
-    their_schema = duck.connection.sql("FROM theirs LIMIT 0").to_arrow_table().schema
-    our_types = duck.connection.sql("FROM ours").types[1:]
     keys = []
     for number, (our_name, their_name) in enumerate(on.items()):
-        key = quoted(their_name)
-        our_column = ours[f"key_{number}"]
-        our_kind = arrow.kind_of_key(our_column.type)
-        their_kind = arrow.kind_of_key(their_schema.field(their_name).type)
-        examples = f"{key} IS NOT NULL"
-        if our_kind == "number" and their_kind == "text" and table.has_text_keys:
-            examples += f" AND try_cast({key} AS DOUBLE) IS DISTINCT FROM try_cast({key} AS {our_types[number]})"
-            examples = f"{examples} OR ({key} IS NOT NULL AND try_cast({key} AS DOUBLE) IS NULL)"
-            if not _their_examples(duck, key, examples):
-                key = f"CAST({key} AS {our_types[number]})"
-                their_kind = our_kind
-        if our_kind != their_kind and our_column.null_count < len(our_column):
+        our_keys = ours[f"key_{number}"]
+        their_type = table.schema.field(their_name).type
+        shown = f"{their_name} in {table.shown}"
+        theirs = _TheirKeys(table.column(their_name), their_type, shown, their_name in table.untyped_keys)
+        key = _comparable_key(duck, our_keys, our_name, theirs)
+        if key is None:
             raise DataError(
-                f"The keys differ in type: {our_name} is {our_kind} here, such as {_examples(our_column)}, and "
-                f"{their_name} is {their_kind} in {table.shown}, such as {_their_examples(duck, key, examples)}.",
+                f"The keys differ in type: {our_name} is {arrow.kind_of_key(our_keys.type)} here, such as "
+                f"{_examples(our_keys)}, and {their_name} is {arrow.kind_of_key(their_type)} in {table.shown}, such as "
+                f"{_unlike_examples(duck, our_keys, theirs)}.",
                 "Save the table with keys of the same type.",
             )
         keys.append(key)
     return keys
+
+
+def _comparable_key(duck: Engine, ours: pa.ChunkedArray, our_name: str, theirs: _TheirKeys) -> str | None:
+    """Returns their key as an expression that equals ours only for the same value, or None if it is of another kind."""
+    key = theirs.column
+    our_kind = arrow.kind_of_key(ours.type)
+    their_kind = arrow.kind_of_key(theirs.type)
+    if ours.null_count == len(ours) or pa.types.is_null(theirs.type):
+        return key
+    if our_kind == "number" and their_kind == "text" and theirs.is_untyped:
+        if _their_examples(duck, key, _is_no_number(key, ours.type)):
+            return None
+        return _as_number(key, ours.type)
+    if our_kind != their_kind:
+        return None
+    if pa.types.is_floating(theirs.type):
+        if not pa.types.is_floating(ours.type):
+            rounded = _their_examples(duck, key, f"isfinite({key}) AND abs({key}) >= {_exact_below(theirs.type)}")
+            _refuse_rounded(rounded, theirs.shown, our_name)
+        return f"nullif({key}, 'NaN')"
+    if pa.types.is_floating(ours.type):
+        rounded = _examples(ours.filter(pc.greater_equal(pc.abs(ours), float(_exact_below(ours.type)))))
+        _refuse_rounded(rounded, our_name, theirs.shown)
+    return key
+
+
+def _as_number(text: str, type: pa.DataType) -> str:
+    """Returns an expression for the number that a text spells, to be compared with numbers of `type`."""
+    if pa.types.is_integer(type):
+        # Pandas writes 7 as 7.0 where a column has gaps. A longer number has lost digits on that way.
+        is_whole = rf"regexp_full_match({text}, '[-+]?(\d+|\d{{1,15}}\.0*)')"
+        return f"(CASE WHEN {is_whole} THEN try_cast({text} AS HUGEINT) END)"
+    return f"nullif(try_cast({text} AS {'FLOAT' if type == pa.float32() else 'DOUBLE'}), 'NaN')"
+
+
+def _is_no_number(text: str, type: pa.DataType) -> str:
+    return f"{_as_number(text, type)} IS NULL AND lower({text}) NOT IN ('nan', 'null')"
+
+
+def _unlike_examples(duck: Engine, ours: pa.ChunkedArray, theirs: _TheirKeys) -> str:
+    """Returns some of their keys that cannot be compared with ours."""
+    condition = f"{theirs.column} IS NOT NULL"
+    if theirs.is_untyped and (arrow.kind_of_key(ours.type), arrow.kind_of_key(theirs.type)) == ("number", "text"):
+        condition = _is_no_number(theirs.column, ours.type)
+    return _their_examples(duck, theirs.column, condition)
+
+
+def _exact_below(type: pa.DataType) -> int:
+    """Returns the least whole number that shares a float of this type with another."""
+    return 2 ** (np.finfo(f"float{type.bit_width}").nmant + 1)
+
+
+def _refuse_rounded(examples: str, floats: str, whole_numbers: str) -> None:
+    if examples:
+        raise DataError(
+            f"The keys of {floats} are floats such as {examples}, which have too few digits to tell the keys of "
+            f"{whole_numbers} apart.",
+            "Write the keys again from their source, as integers. In pandas, a column with gaps needs dtype='Int64'.",
+        )
+
+
+def _as_written(result: pa.RecordBatchReader, table: TableView, names: list[str]) -> pa.RecordBatchReader:
+    """Gives the columns after `MATCHED` their own names and types."""
+    schema = pa.schema([(MATCHED, pa.bool_()), *map(table.schema.field, names)])
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for batch in result:
+            matched, *columns = batch.columns
+            yield pa.RecordBatch.from_arrays([matched, *map(table.restored, names, columns)], schema=schema)
+
+    return pa.RecordBatchReader.from_batches(schema, batches())
 
 
 def _refuse_repeated_keys(duck: Engine, table: TableView, keys: list[str]) -> None:
@@ -174,7 +238,7 @@ def _cut(result: pa.RecordBatchReader, counts: list[int]) -> Iterator[pa.RecordB
 def _no_match(duck: Engine, table: TableView, on: Mapping[str, str]) -> DataError:
     our_name, their_name = next(iter(on.items()))
     ours = ", ".join(_shown(key) for (key,) in duck.rows(f"SELECT key_0 FROM ours LIMIT {_EXAMPLES}"))
-    theirs = _their_examples(duck, quoted(their_name), f"{quoted(their_name)} IS NOT NULL")
+    theirs = _their_examples(duck, table.column(their_name), f"{table.column(their_name)} IS NOT NULL")
     return DataError(
         f"No sample matches a row of {table.shown}. Here, {our_name} is such as "
         f"{ours}. There, {their_name} is such as {theirs or 'nothing'}.",

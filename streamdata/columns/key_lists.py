@@ -1,23 +1,27 @@
-"""The keys that `select_keys(column=)` takes: in memory, as DataComp's array of uids, or in a file."""
+"""The keys that `select_keys` takes: in memory, as DataComp's array of uids, or in a file."""
 
 import hashlib
 import io
-import os
+import re
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Any
 
 import duckdb
 import numpy as np
 import pyarrow as pa
 
-from streamdata.columns.engine import engine, quoted
-from streamdata.columns.tables import open_table, unreadable
+from streamdata.columns.engine import engine
+from streamdata.columns.tables import open_table
+from streamdata.columns.text_files import TextFile
+from streamdata.columns.text_types import whole_numbers
 from streamdata.errors import ConfigError
 from streamdata.formats import arrow
-from streamdata.formats.text import decode_file, filled_lines
+from streamdata.formats.extensions import is_table_name
+from streamdata.formats.text import MARK, filled_lines
 from streamdata.storage.stored_file import StoredFile
 
-_TABLES = (".parquet", ".csv", ".tsv", ".jsonl", ".ndjson")
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _UID_DIGITS = 32
 
 
@@ -28,46 +32,79 @@ def keys_in_memory(keys: Iterable[Any]) -> pa.Table:
     if isinstance(keys, pa.Array | pa.ChunkedArray):
         return _counted(keys)
     listed = keys.tolist() if hasattr(keys, "tolist") else list(keys)
-    lines_cut = [key.rstrip("\r\n").removeprefix("\ufeff") if isinstance(key, str) else key for key in listed]
+    if any(isinstance(key, str) and key.endswith("\n") for key in listed):  # They are the lines of a file.
+        listed = [_key_in_line(key) if isinstance(key, str) else key for key in listed]
+    filled = [key for key in listed if key not in ("", None) and key == key]  # NaN is not equal to itself.
     try:
-        return _counted(pa.array([key for key in lines_cut if key != ""]))
+        if all(isinstance(key, Integral) and not isinstance(key, bool) for key in filled):
+            return _counted(whole_numbers([int(key) for key in filled]))
+        return _counted(pa.array(filled))
     except (pa.ArrowException, OverflowError) as error:
         raise TypeError(f"The keys must be of one type, such as all texts or all numbers: {error}.") from None
 
 
 def keys_in_files(files: list[StoredFile], column: str, encoding: str | None) -> pa.Table:
-    keys = _read_keys(files, column, encoding)
+    """Reads a table's column of that name, a `.npy` array, or a key on each line."""
+    if is_table_name(files[0].name):
+        keys = _counted(_column_of_table(files, column, encoding))
+    else:
+        keys = keys_in_memory(listed_keys(files, column, encoding))
     if not len(keys):
-        raise ConfigError(f"{files[0].shown} has no keys.", "If it was cut short, write or download it again.")
+        raise _no_keys(files)
     return keys
 
 
-def _read_keys(files: list[StoredFile], column: str, encoding: str | None) -> pa.Table:
-    """A table's column of that name, a `.npy` array, or a key on each line."""
-    if os.fspath(files[0].name).lower().removesuffix(".gz").endswith(_TABLES):
-        with engine(reads_files=True) as duck:
-            table = open_table(duck, files, [column], encoding)
-            try:
-                return _counted(duck.connection.sql(f"SELECT {quoted(column)} FROM theirs").to_arrow_table()[0])
-            except duckdb.Error as error:
-                raise unreadable(table.shown, error) from None
-    contents = [_read(file, encoding) for file in files]
+def listed_keys(files: list[StoredFile], header: str, encoding: str | None) -> Any:
+    """Returns the contents of `.npy` arrays, or of files with a key on each line. The first may be `header`."""
+    contents = [_read(file, header, encoding) for file in files]
+    if not any(map(len, contents)):
+        raise _no_keys(files)
     if isinstance(contents[0], np.ndarray):
-        return keys_in_memory(np.concatenate(contents))
-    return keys_in_memory(line.strip() for lines in contents for line in lines)
+        return np.concatenate(contents)
+    return [key for keys in contents for key in keys]
 
 
-def _read(file: StoredFile, encoding: str | None) -> Any:
+def _no_keys(files: list[StoredFile]) -> ConfigError:
+    return ConfigError(f"{files[0].shown} has no keys.", "If it was cut short, write or download it again.")
+
+
+def _column_of_table(files: list[StoredFile], column: str, encoding: str | None) -> pa.Array:
+    with engine(reads_files=True) as duck:
+        table = open_table(duck, files, [column], encoding, keys_only=True)
+        try:
+            keys = duck.connection.sql(f"SELECT {table.column(column)} FROM theirs").to_arrow_table()[0]
+            return table.restored(column, keys)
+        except (duckdb.Error, pa.ArrowException) as error:
+            raise table.unreadable(error) from None
+
+
+def _read(file: StoredFile, header: str, encoding: str | None) -> Any:
     with file.open() as local:
         local.seek(0)
-        data = local.read()
-    if not (data.startswith(b"\x93NUMPY") or file.name.lower().endswith(".npy")):
-        return filled_lines(decode_file(data, file.shown, encoding))
+        if local.read(6) == b"\x93NUMPY" or file.name.lower().endswith(".npy"):
+            local.seek(0)
+            return _array_in(local.read(), file.shown)
+        text = TextFile.read(local, file.shown, encoding)
+        keys = [_key_in_line(line) for line in filled_lines(str(text.data, "utf-8"))]
+    if keys and keys[0].lower() == header.lower():
+        return keys[1:]
+    return keys
+
+
+def _key_in_line(line: str) -> str:
+    """Returns a line without the spaces around it, and without the quotes in which a spreadsheet saves a cell."""
+    key = line.removeprefix(MARK).strip()
+    if key.startswith('"') and _QUOTED.fullmatch(key):
+        return key[1:-1].replace('""', '"')
+    return key
+
+
+def _array_in(data: bytes, shown: str) -> np.ndarray:
     try:
         array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False).ravel()
     except Exception as error:  # A damaged header raises errors of every type.
         raise ConfigError(
-            f"{file.shown} cannot be read as an array: {error}.",
+            f"{shown} cannot be read as an array: {error}.",
             "Save texts, numbers or DataComp's dtype 'u8,u8' with numpy.save. Objects are never unpickled.",
         ) from None
     return np.char.decode(array) if array.dtype.kind == "S" else array

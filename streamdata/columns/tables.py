@@ -1,72 +1,355 @@
-"""A user's table, as people really save it, made into a view that DuckDB can query."""
+"""A user's table, of one file or many, made into a view that DuckDB can query.
 
-import csv
+DuckDB only moves the values. Their types are those that the files were written with, and `TableView.restored`
+gives a result those types again.
+"""
+
+import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from urllib.parse import unquote
 
 import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from streamdata.columns.engine import Engine, cause_of, literal, quoted
-from streamdata.errors import ConfigError, ShardError, warn
-from streamdata.formats.text import decode_file
+from streamdata.columns.delimited import DelimitedTable, Wanted
+from streamdata.columns.engine import Engine, cause_of, literal
+from streamdata.columns.json_rows import is_json, read_json_blocks
+from streamdata.columns.text_files import TextFile
+from streamdata.columns.text_types import column_of_cells, concatenate_json
+from streamdata.errors import ConfigError, ShardError
 from streamdata.storage.stored_file import StoredFile
 
-LARGEST_TO_RECODE = 4 << 30
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_NO_PARTITION = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
+_FILE = "__file__"  # In each part of the view, the column that says which file a row is from.
 
-_SEPARATORS = ("\t", ",", ";", "|")
-_HEAD_BYTES = 1 << 20
-_MOST_TITLE_ROWS = 50
-_LONGEST_LINE = 16 << 20
+
+@dataclass(frozen=True)
+class _ParquetFile:
+    shown: str
+    path: Path
+    schema: pa.Schema
 
 
 @dataclass(frozen=True)
 class TableView:
-    """In queries it is called `theirs`."""
+    """In queries it is called `theirs`. Its columns are numbered there, since DuckDB ignores the case of a name."""
 
     shown: str
-    columns: list[str]
-    has_text_keys: bool  # Whether its keys are text only because the file has no types.
+    schema: pa.Schema
+    untyped_keys: Collection[str]  # Those that are text only because their file has no types.
+    parquet_files: Sequence[_ParquetFile]
+
+    def column(self, name: str) -> str:
+        """Returns what a column is called in a query."""
+        return f"column_{self.schema.get_field_index(name)}"
+
+    def restored(self, name: str, values: pa.Array) -> pa.Array:
+        """Returns the values of a column, as a query gave them, in the type that they were written with."""
+        type = self.schema.field(name).type
+        if values.type == type:
+            return values
+        if pa.types.is_null(type):
+            return pa.nulls(len(values))
+        return values.cast(type)
+
+    def unreadable(self, error: Exception) -> ConfigError:
+        """Returns the error for a query that failed. It names the damaged file, if there is one."""
+        for file in self.parquet_files:
+            try:
+                with pq.ParquetFile(file.path) as parquet:
+                    for _ in parquet.iter_batches():
+                        pass
+            except (pa.ArrowException, OSError) as damage:
+                return _unreadable(file.shown, damage)
+        return _unreadable(self.shown, error)
 
 
-def open_table(engine: Engine, files: Sequence[StoredFile], keys: Sequence[str], encoding: str | None) -> TableView:
-    """The format is told by a file's content. Several files are matched up by their columns' names."""
+def open_table(
+    engine: Engine, files: Sequence[StoredFile], keys: Sequence[str], encoding: str | None, *, keys_only: bool = False
+) -> TableView:
+    """Makes the view `theirs`. Several files are matched up by their columns' names.
+
+    With `keys_only`, no other column is typed, so none can be refused for its values.
+    """
     shown = files[0].shown if len(files) == 1 else f"{files[0].shown} and {len(files) - 1:,} more"
     paths = [_local_copy(file, engine.scratch / f"table-{number}") for number, file in enumerate(files)]
-    parquet = [path for path in paths if _head(path, 4) == b"PAR1"]
-    selects = []
-    has_text_keys = False
-    if parquet:
-        listed = ", ".join(map(literal, parquet))
-        selects.append(f"SELECT * FROM read_parquet([{listed}], union_by_name=true, hive_partitioning=false)")
-    for number, (file, path) in enumerate(zip(files, paths)):
-        if path not in parquet:
-            _recode_unless_utf8(path, file.shown, encoding)
-            has_text_keys |= _load_text(engine, path, file.shown, keys, f"text_{number}")
-            selects.append(_select_from_text(engine, f"text_{number}", file.shown, keys))
-    try:
-        engine.connection.sql(f"CREATE VIEW in_files AS {' UNION ALL BY NAME '.join(selects)}")
-        columns = engine.connection.sql("FROM in_files").columns
-    except duckdb.Error as error:
-        raise unreadable(shown, error) from None
-    renamed = _spelt_as_asked(columns, keys)
+    partitions = _partitions(files, paths, keys, shown)
+    contents = _Contents(keys, partitions.column_names, engine.scratch, keys_only)
+    for file, path in zip(files, paths):
+        contents.read(file, path, encoding)
+    text_tables = contents.text_tables(shown)
+
+    schemas = [(file.shown, file.schema) for file in contents.parquet]
+    schemas += [(shown, table.schema) for table in text_tables]
+    if not schemas:
+        raise _no_key(shown, keys[0], [])
+    schema = _common_schema(schemas, keys)
+    from_folders = [field for field in partitions.schema if field.name not in (*schema.names, _FILE)]
+    untyped_keys = {field.name for field in from_folders}
+    if contents.cells:
+        untyped_keys.update(keys)
+    table = TableView(shown, pa.schema([*schema, *from_folders]), untyped_keys, contents.parquet)
     for key in keys:
-        if key not in renamed:
-            raise _no_key(shown, key, columns)
-    listed = ", ".join(f"{quoted(old)} AS {quoted(new)}" for old, new in zip(columns, renamed))
-    engine.connection.sql(f"CREATE VIEW theirs AS SELECT {listed} FROM in_files")
-    return TableView(shown, renamed, has_text_keys)
+        if key not in table.schema.names:
+            raise _no_key(shown, key, table.schema.names)
+
+    try:
+        parts = _parquet_parts(contents.parquet, schema)
+        for number, text_table in enumerate(text_tables):
+            parts.append(_registered(engine, f"text_{number}", _carried(text_table, schema), table))
+        rows = f"({' UNION ALL BY NAME '.join(parts)})"
+        if from_folders:
+            folders = partitions.select([_FILE, *(field.name for field in from_folders)])
+            rows += f" JOIN ({_registered(engine, 'folders', folders, table)}) USING ({_FILE})"
+        engine.connection.sql(f"CREATE VIEW theirs AS FROM {rows}")
+    except (duckdb.Error, pa.ArrowException) as error:
+        raise table.unreadable(error) from None
+    return table
+
+
+class _Contents:
+    """What the files of a table hold, by their format. The format is told by a file's content."""
+
+    def __init__(self, keys: Sequence[str], from_folders: Sequence[str], scratch: Path, keys_only: bool) -> None:
+        self._keys = keys
+        self._keys_only = keys_only
+        self._keys_in_files = [key for key in keys if key not in from_folders]
+        self._has_partitions = len(from_folders) > 1
+        self._scratch = scratch
+        self._separators: set[str] = set()
+        self._json_blocks: list[pa.Table] = []
+        self.cells: list[pa.Table] = []
+        self.parquet: list[_ParquetFile] = []
+
+    def read(self, file: StoredFile, path: Path, encoding: str | None) -> None:
+        with open(path, "rb") as local:
+            if local.read(4) == b"PAR1" or file.name.lower().endswith(".parquet"):
+                self._read_parquet(file.shown, path)
+                return
+            text = TextFile.read(local, file.shown, encoding, self._scratch)
+        if text.is_blank:  # Spark writes a file for each of its tasks, also for those without rows.
+            return
+        if is_json(text, file.name):
+            try:
+                blocks = read_json_blocks(text)
+            except RecursionError:
+                raise ConfigError(f"{file.shown} is nested too deep to be a table.", "Flatten its rows.") from None
+            self._require_keys(file.shown, dict.fromkeys(name for block in blocks for name in block.column_names))
+            self._json_blocks += [self._labelled(block, path) for block in blocks]
+        else:
+            delimited = DelimitedTable(text, Wanted(self._has_keys, partial(self._no_key, file.shown)))
+            self._separators.add(delimited.separator)
+            self.cells.append(self._labelled(delimited.read(), path))
+
+    def text_tables(self, shown: str) -> list[pa.Table]:
+        """Returns a table for each format of text. A column's type is settled over the rows of all its files."""
+        tables = []
+        if self._json_blocks:
+            tables.append(concatenate_json(self._json_blocks, shown))
+        if self.cells:
+            cells = pa.concat_tables(self.cells, promote_options="default")
+            separator = ";" if ";" in self._separators else min(self._separators)
+            tables.append(_typed(cells, self._keys, shown, separator))
+        return tables
+
+    def _read_parquet(self, shown: str, path: Path) -> None:
+        try:
+            schema = pq.read_schema(path)
+        except (pa.ArrowException, OSError) as error:
+            raise _unreadable(shown, error) from None
+        names = _spelt_as_asked(schema.names, self._keys)
+        if len(set(names)) < len(names):
+            raise ConfigError(f"{shown} has two columns of one name: {', '.join(names)}.", "Rename one.")
+        self._require_keys(shown, names)
+        self.parquet.append(_ParquetFile(shown, path, pa.schema(zip(names, schema.types))))
+
+    def _labelled(self, table: pa.Table, path: Path) -> pa.Table:
+        table = table.rename_columns(_spelt_as_asked(table.column_names, self._keys))
+        if self._keys_only:
+            table = table.select([name for name in table.column_names if name in self._keys])
+        if self._has_partitions:
+            return table.append_column(_FILE, pa.repeat(str(path), len(table)))
+        return table
+
+    def _has_keys(self, names: list[str]) -> bool:
+        return any(names) and set(self._keys_in_files) <= set(_spelt_as_asked(names, self._keys))
+
+    def _require_keys(self, shown: str, names: Collection[str]) -> None:
+        if names and not self._has_keys(list(names)):
+            raise self._no_key(shown, list(names))
+
+    def _no_key(self, shown: str, names: list[str]) -> ConfigError:
+        absent = [key for key in self._keys_in_files if key not in _spelt_as_asked(names, self._keys)]
+        return _no_key(shown, (absent or self._keys)[0], names)
+
+
+def _typed(cells: pa.Table, keys: Sequence[str], shown: str, separator: str) -> pa.Table:
+    """Converts columns of text. Keys stay text until they meet ours, so that none loses its leading zeros."""
+    columns = {}
+    for name, column in zip(cells.column_names, cells.columns):
+        if name in keys:
+            trimmed = pc.utf8_trim_whitespace(column)
+            columns[name] = pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+        else:
+            columns[name] = column_of_cells(column, name, shown, separator)
+    return pa.table(columns)
+
+
+def _partitions(files: Sequence[StoredFile], paths: list[Path], keys: Sequence[str], shown: str) -> pa.Table:
+    """Returns a row for each file, with the columns that its folders stand for, as `lang=en/` does.
+
+    The folders that all files share are no part of the table.
+    """
+    folders = [file.folder.identify(file.name).split("/")[:-1] for file in files]
+    shared = len(os.path.commonprefix(folders))  # noqa: RUF071
+    columns: dict[str, list[str | None]] = {_FILE: [str(path) for path in paths]}
+    for number, names in enumerate(folders):
+        for folder in names[shared:]:
+            name, is_partition, value = folder.partition("=")
+            if is_partition and name:
+                column = columns.setdefault(unquote(name), [None] * len(files))
+                column[number] = None if value in _NO_PARTITION else unquote(value)
+    cells = pa.table({name: pa.array(values, pa.string()) for name, values in columns.items()})
+    return _typed(cells, keys, shown, ",")
+
+
+def _common_schema(schemas: list[tuple[str, pa.Schema]], keys: Sequence[str]) -> pa.Schema:
+    """Returns the columns of all files, each in a type that holds the values of all."""
+    types: dict[str, pa.DataType] = {}
+    for shown, schema in schemas:
+        for name, type in zip(schema.names, map(_plain_type, schema.types)):
+            if name == _FILE or (_PANDAS_INDEX.fullmatch(name) and name not in keys):
+                continue
+            earlier = types.setdefault(name, type)
+            if earlier == type:
+                continue
+            both = [pa.schema({name: earlier}), pa.schema({name: type})]
+            try:
+                types[name] = pa.unify_schemas(both, promote_options="permissive").field(0).type
+            except pa.ArrowException:
+                raise ConfigError(
+                    f"The column {name!r} is {type} in {shown}, and {earlier} in an earlier file.",
+                    "Write all files of the table with the same types.",
+                ) from None
+    return pa.schema(types)
+
+
+def _parquet_parts(files: list[_ParquetFile], schema: pa.Schema) -> list[str]:
+    """Returns a query for each set of files that have the same columns."""
+    alike: dict[tuple[str, ...], list[Path]] = {}
+    for file in files:
+        names = file.schema.names
+        for field in file.schema:
+            if field.name in schema.names and _plain_type(field.type) != _carrier(schema.field(field.name).type):
+                names = _rewrite(file, schema)
+                break
+        alike.setdefault(tuple(names), []).append(file.path)
+
+    parts = []
+    for own_names, paths in alike.items():
+        aliases = [f"own_{number}" for number in range(len(own_names))]
+        selected = [_FILE]
+        for alias, name in zip(aliases, own_names):
+            if name in schema.names:
+                selected.append(f"{alias} AS column_{schema.get_field_index(name)}")
+        options = f"union_by_name=true, hive_partitioning=false, filename={literal(_FILE)}"
+        source = f"read_parquet([{', '.join(map(literal, paths))}], {options})"
+        parts.append(f"SELECT {', '.join(selected)} FROM {source} AS files({', '.join(aliases)})")
+    return parts
+
+
+def _rewrite(file: _ParquetFile, schema: pa.Schema) -> list[str]:
+    """Replaces our link to a file by a copy in the table's types, and returns the names of the copy's columns."""
+    copy = file.path.with_suffix(".rewritten")
+    try:
+        carried = _carried(file.schema.empty_table(), schema).schema
+        with pq.ParquetFile(file.path) as parquet, pq.ParquetWriter(copy, carried) as writer:
+            for batch in parquet.iter_batches():
+                rows = pa.Table.from_batches([batch]).rename_columns(file.schema.names)
+                writer.write_table(_carried(rows, schema))
+    except pa.ArrowException as error:
+        raise _unreadable(file.shown, error) from None
+    copy.replace(file.path)
+    return carried.names
+
+
+def _carried(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Returns the table in the types in which its values go through DuckDB. Raises if that would change one."""
+    columns = {}
+    for name, column in zip(table.column_names, table.columns):
+        if name == _FILE:
+            columns[name] = column
+        elif name in schema.names:
+            type = schema.field(name).type
+            try:
+                columns[name] = column.cast(type).cast(_carrier(type))
+            except pa.ArrowInvalid as error:
+                raise pa.ArrowInvalid(f"other files make its column {name!r} {type}: {error}") from None
+    return pa.table(columns)
+
+
+def _registered(engine: Engine, name: str, rows: pa.Table, table: TableView) -> str:
+    """Returns a query for rows that are in memory."""
+    names = [column if column == _FILE else table.column(column) for column in rows.column_names]
+    engine.connection.register(name, rows.rename_columns(names))
+    return f"SELECT * FROM {name}"
+
+
+def _plain_type(type: pa.DataType) -> pa.DataType:
+    """Returns the type without what only says how the values are laid out."""
+    if pa.types.is_dictionary(type):
+        return _plain_type(type.value_type)
+    if isinstance(type, pa.BaseExtensionType):
+        return pa.string() if type.extension_name == "arrow.uuid" else _plain_type(type.storage_type)
+    if pa.types.is_string_view(type):
+        return pa.string()
+    if pa.types.is_binary_view(type):
+        return pa.binary()
+    return _with_inner_types(type, _plain_type)
+
+
+def _carrier(type: pa.DataType) -> pa.DataType:
+    """Returns a type that holds the same values, and that DuckDB reads without rounding them."""
+    if pa.types.is_timestamp(type) and type.unit == "ns":
+        return pa.timestamp("ns")
+    if pa.types.is_time64(type) and type.unit == "ns":
+        return pa.int64()
+    if pa.types.is_decimal256(type):
+        return pa.string()
+    return _with_inner_types(type, _carrier)
+
+
+def _with_inner_types(type: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    if pa.types.is_fixed_size_list(type):
+        return pa.list_(change(type.value_type), type.list_size)
+    if pa.types.is_list(type):
+        return pa.list_(change(type.value_type))
+    if pa.types.is_large_list(type):
+        return pa.large_list(change(type.value_type))
+    if pa.types.is_struct(type):
+        return pa.struct({field.name: change(field.type) for field in type})
+    return type
 
 
 def _spelt_as_asked(names: Sequence[str], keys: Sequence[str]) -> list[str]:
     """A key's column may have its name in other letters: `URL` for `url`."""
-    asked = {key.lower(): key for key in keys}
-    return [asked.get(name.lower(), name) for name in names]
+    spelt = list(names)
+    for key in keys:
+        alike = [number for number, name in enumerate(names) if name.lower() == key.lower()]
+        if key not in names and len(alike) == 1:
+            spelt[alike[0]] = key
+    return spelt
 
 
-def unreadable(shown: str, error: Exception) -> ConfigError:
+def _unreadable(shown: str, error: Exception) -> ConfigError:
     cause = re.sub(r"""["']?/\S*/table-\d+["']?""", "the file", cause_of(error))
     return ConfigError(f"{shown} cannot be read as a table: {cause}.", "Repair it, or save it again as Parquet.")
 
@@ -87,132 +370,13 @@ def _local_copy(file: StoredFile, path: Path) -> Path:
         raise ConfigError(error.problem, "Check the table's path.") from None
 
 
-def _head(path: Path, size: int) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(size)
-
-
-def _load_text(engine: Engine, path: Path, shown: str, keys: Sequence[str], name: str) -> bool:
-    """Loads CSV, TSV or JSON lines into a table. Returns whether the file has no types."""
-    head = _head(path, _HEAD_BYTES).decode("utf-8", "ignore")
-    if head.startswith("PK\3\4"):
-        raise ConfigError(f"{shown} is a zip file or a workbook, not a table.", "Save it as CSV or Parquet.")
-    is_json = bool(re.match(r'\s*(\[\s*)?\{\s*["}]', head))
-    errors = []
-    for query in _json_queries(path) if is_json else _csv_queries(path, head, shown, keys):
-        try:
-            engine.connection.sql(f"CREATE TABLE {name} AS {query}")
-            return not is_json
-        except duckdb.Error as error:
-            errors.append(error)
-    raise unreadable(shown, errors[0])
-
-
-def _select_from_text(engine: Engine, table: str, shown: str, keys: Sequence[str]) -> str:
-    """Warns of a column that is text though it is mostly numbers. JSON values of mixed types become text too."""
-    relation = engine.connection.sql(f"FROM {table}")
-    selected = []
-    for name, type in zip(relation.columns, map(str, relation.types)):
-        value = f"({quoted(name)} ->> '$')" if type == "JSON" else quoted(name)
-        selected.append(f"{value} AS {quoted(name)}")
-        if type not in ("JSON", "VARCHAR") or name.lower() in map(str.lower, keys):
-            continue
-        is_odd = f"try_cast(replace({value}, ',', '.') AS DOUBLE) IS NULL"
-        query = f"SELECT count({value}) FILTER ({is_odd}), count({value}), min({value}) FILTER ({is_odd}) FROM {table}"
-        [(odd, filled, example)] = engine.connection.sql(query).fetchall()
-        if 0 < odd <= filled / 2:
-            warn(f"In {shown}, {name} is read as text: {odd:,} of its values are no numbers, such as {example!r:.60}.")
-    return f"SELECT {', '.join(selected)} FROM {table}"
-
-
-def _json_queries(path: Path) -> Iterator[str]:
-    options = f"sample_size=-1, maximum_object_size={_LONGEST_LINE}, dateformat='none', timestampformat='none'"
-    yield f"SELECT * FROM read_json({literal(path)}, {options}, hive_partitioning=false)"
-
-
-def _tidy_lines(path: Path) -> None:
-    """DuckDB wants one kind of line end, and no line of only spaces."""
-    tidy = path.with_suffix(".tidy")
-    with open(path, encoding="utf-8") as lines, open(tidy, "w", encoding="utf-8") as file:
-        file.writelines(line if line.strip() else "\n" for line in lines)
-    tidy.replace(path)
-
-
-def _recode_unless_utf8(path: Path, shown: str, encoding: str | None) -> None:
-    """DuckDB takes UTF-8, and without a byte order mark. `path` is our own link or copy, and is replaced."""
-    try:
-        with open(path, encoding="utf-8", newline="") as file:
-            has_mark = file.read(1) == "\ufeff"
-            while file.read(1 << 24):
-                pass
-        if not (has_mark or encoding):
-            return
-    except UnicodeDecodeError:
-        pass
-    if path.stat().st_size > LARGEST_TO_RECODE:
-        raise ConfigError(f"{shown} is not plain UTF-8, and past the limit of 4 GiB for that.", "Save it as Parquet.")
-    text = decode_file(path.read_bytes(), shown, encoding)
-    path.unlink()
-    path.write_bytes(text.encode())
-
-
-def _csv_queries(path: Path, head: str, shown: str, keys: Sequence[str]) -> Iterator[str]:
-    """To be tried in turn. Keys stay text, so that none loses its leading zeros."""
-    lines = re.split(r"\r\n?|\n", head)
-    titles, separator, header = _find_header(lines, shown, keys)
-    keys = [name for name, spelt in zip(header, _spelt_as_asked(header, keys)) if spelt in keys]
-    options = [f"delim={literal(separator)}", f"skip={titles}", "header=true", "comment=''", "sample_size=-1"]
-    options += ["auto_type_candidates=['BOOLEAN', 'BIGINT', 'DOUBLE', 'VARCHAR']", f"max_line_size={_LONGEST_LINE}"]
-    options += ["hive_partitioning=false", "types={" + ", ".join(f"{literal(key)}: 'VARCHAR'" for key in keys) + "}"]
-    cells = [cell.strip('" ') for line in lines[titles + 1 : -1] for cell in line.split(separator)]
-    if separator != "," and _has_cell(cells, r"-?\d+,\d+") and not _has_cell(cells, r"-?\d+\.\d+"):
-        options.append("decimal_separator=','")
-
-    named = [quoted(name) for name in header if name and name not in keys]
-    selected = ", ".join([*(f"nullif(trim({quoted(key)}), '') AS {quoted(key)}" for key in keys), *named])
-    quotings = ["""quote='"', escape='"'"""]
-    if separator == "\t":  # Many a TSV is plain text with tabs, where a quote is only a character.
-        quotings.append("quote='', escape=''")
-    queries = []
-    for quoting in quotings:
-        queries.append(f"SELECT {selected} FROM read_csv({literal(path)}, {', '.join(options)}, {quoting})")
-    yield queries[0]
-    _tidy_lines(path)
-    yield from queries
-
-
-def _find_header(lines: list[str], shown: str, keys: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The first line that names the keys. Returns how many lines come before it, its separator, and its names."""
-    widest: list[str] = []
-    for number, line in enumerate(lines[:_MOST_TITLE_ROWS]):
-        found = []
-        for separator in _SEPARATORS:
-            names = [
-                name.strip()
-                for name in next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
-            ]
-            widest = max(widest, names, key=len)
-            if set(keys) <= set(_spelt_as_asked(names, keys)):
-                found.append((separator, names))
-        if found:
-            separator, names = max(found, key=lambda candidate: len(candidate[1]))
-            filled = [name.lower() for name in names if name]
-            if len(set(filled)) < len(filled):
-                raise ConfigError(f"{shown} has two columns of one name: {', '.join(names)}.", "Rename one.")
-            return number, separator, names
-    raise _no_key(shown, next((key for key in keys if key not in widest), keys[0]), widest)
-
-
-def _has_cell(cells: list[str], pattern: str) -> bool:
-    return any(re.fullmatch(pattern, cell) for cell in cells)
-
-
 def _no_key(shown: str, key: str, columns: Collection[str]) -> ConfigError:
-    names = [name[:60] for name in columns if name]
+    names = [name[:60] for name in columns if name and name != _FILE]
     if not names:
         return ConfigError(f"{shown} is empty.", "A table needs a first row that names its columns.")
+    header = "A CSV file needs a row that names its columns, which Spark writes with header=True."
     return ConfigError(
-        f"{shown} has no column {key!r}. Its columns are {', '.join(names)}.",
-        "If the key has another name there, give both: on={ours: theirs}.",
-        command_remedy="If the key has another name there, give both: --on ours=theirs.",
+        f"{shown} has no column {key!r}. Its columns are {', '.join(names[:100])}.",
+        f"If the key has another name there, give both: on={{ours: theirs}}. {header}",
+        command_remedy=f"If the key has another name there, give both: --on ours=theirs. {header}",
     )

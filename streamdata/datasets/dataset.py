@@ -105,14 +105,18 @@ class Dataset:
         """The samples that `keys` name, in dataset order. A mix keeps its weights or repeats.
 
         Without `column`, a key is a sample's whole key, its key relative to the root, or its stem. With it,
-        the keys are values of that column. They may then also be in a file or at a URL: a `.npy` array,
-        a key on each line, or a table that has the column. In DataComp's array of uids, one that is
+        the keys are values of that column. They may be in a file or at a URL: a `.npy` array, a key
+        on each line, or a table that has `column`. In DataComp's array of uids, one that is
         listed twice is seen twice. `encoding` is that of a text file, if it is not UTF-8.
 
         Raises `DataError` if no key matches, or if one without `column` fits samples of several shards.
         """
         encoding = checked_encoding(encoding)
         if column is None:
+            if isinstance(keys, str | os.PathLike):
+                from streamdata.columns.key_lists import listed_keys
+
+                keys = listed_keys(find_files([os.fspath(keys)], {}, self._cache()), "key", encoding)
             return with_blend(self, Blend(select_keys(self._blend.sources, keys), self._blend.shares))
         from streamdata.columns import key_lists
 

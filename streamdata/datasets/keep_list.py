@@ -1,6 +1,5 @@
 """Finding the samples that a list of keys names."""
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,10 +16,15 @@ from streamdata.storage.patterns import after_slashes
 
 def select_keys(sources: Sequence[Source], keys: Any) -> list[Source]:
     """A key may be whole, or lack any of its leading folders, down to the bare stem."""
-    if isinstance(keys, str | bytes | os.PathLike):
-        raise TypeError("select_keys takes many keys. For a file of them, pass its lines, or name their column=.")
+    if isinstance(keys, bytes):
+        raise TypeError("select_keys takes many keys, or the path of a file of them.")
     keep_list = _KeepList(keys)
     selected = [_select(source, keep_list) for source in sources]
+    # A stem may end in a space, so the spaces around a key are dropped only if no sample has them.
+    padded = {key for key in keep_list.wanted - keep_list.found.keys() if key != key.strip()}
+    if padded:
+        keep_list = _KeepList((keep_list.wanted - padded) | {key.strip() for key in padded})
+        selected = [_select(source, keep_list) for source in sources]
 
     unmatched = keep_list.wanted - keep_list.found.keys()
     if unmatched:

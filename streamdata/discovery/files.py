@@ -1,11 +1,14 @@
 """Finding files that are no shards: tables, lists of keys and saved subsets, and the folder of a subset's shards."""
 
 import os
+import posixpath
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from streamdata.account import Account, Harm, Reason
 from streamdata.discovery.location import join, parse_location
 from streamdata.errors import DataError, NotFoundError
+from streamdata.formats.extensions import is_table_name
 from streamdata.storage.cache import Cache
 from streamdata.storage.folder import Folder
 from streamdata.storage.patterns import has_braces, is_glob, matches, natural_key
@@ -13,8 +16,14 @@ from streamdata.storage.retry import AccessDenied
 from streamdata.storage.stored_file import StoredFile
 from streamdata.storage.urls import is_url
 
-_TABLES = (".parquet", ".csv", ".tsv", ".jsonl", ".ndjson")
 _NAMES_TO_TRY = 3
+_UNREAD_PARTS = Reason(
+    "parts of a table that are not named like one that can be read",
+    Harm.CERTAIN,
+    "Write them as Parquet, CSV, TSV or JSONL, plain or with gzip; or name the files by a pattern.",
+)
+_OTHER_FILES = Reason("files that are not taken for tables", Harm.UNKNOWN, "A pattern names exactly the files to read.")
+_HARMLESS = (".md", ".txt", ".crc", ".log", ".json", ".yaml", ".tar", ".index")
 
 
 def find_files(texts: Iterable[str], storage_options: Mapping[str, Any], cache: Cache) -> list[StoredFile]:
@@ -61,12 +70,41 @@ def _matching(folder: Folder, patterns: list[str] | None, cache: Cache) -> list[
         listing = folder.list(None if is_deep else 1 + max(pattern.count("/") for pattern in patterns or ())) or {}
     except FileNotFoundError:
         return []
-    names = []
-    for name in sorted(listing, key=natural_key):
-        is_table = name.lower().removesuffix(".gz").endswith(_TABLES)
-        if is_table if patterns is None else any(name == pattern or matches(name, pattern) for pattern in patterns):
-            names.append(name)
+    names = sorted(listing, key=natural_key)
+    if patterns is None:
+        names = _tables_among(names, folder)
+    else:
+        names = [name for name in names if any(name == pattern or matches(name, pattern) for pattern in patterns)]
     return [StoredFile(folder, name, cache, listing[name]) for name in names]
+
+
+def _tables_among(names: list[str], folder: Folder) -> list[str]:
+    """Returns the tables of a folder. Beside other tables, a `.json` file describes them unless it is a part."""
+    names = [name for name in names if not _is_bookkeeping(name)]
+    tables = [name for name in names if is_table_name(name)]
+    tables = [name for name in tables if _is_part(name) or not name.lower().endswith(".json")] or tables
+    account = Account(folder.show())
+    for name in set(names).difference(tables):
+        if _is_part(name):
+            account.leave(_UNREAD_PARTS, name)
+        elif tables and not name.lower().endswith(_HARMLESS):
+            account.leave(_OTHER_FILES, name)
+    account.settle()
+    if not tables:
+        raise NotFoundError(
+            f"{folder.show()} has no tables: no file in it is named like Parquet, CSV, TSV or JSONL.",
+            "Check the path, or name the files by a pattern.",
+        )
+    return tables
+
+
+def _is_bookkeeping(name: str) -> bool:
+    """Tells the likes of `_SUCCESS`, `.part-0.crc` and `_temporary/` from data, as Spark does."""
+    return any(part.startswith((".", "_")) and "=" not in part for part in name.split("/"))
+
+
+def _is_part(name: str) -> bool:
+    return posixpath.basename(name).startswith("part-") and not name.endswith((".tar", ".crc"))
 
 
 def _stamp(folder: Folder, name: str) -> Any:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from streamdata.account import Account, Harm, Reason
+from streamdata.columns.text_files import NotATable
 from streamdata.discovery.side_files import STATS
 from streamdata.discovery.splits import split_of_name
 from streamdata.errors import NotFoundError
-from streamdata.export.caption_table import Columns, NoColumns
+from streamdata.export.caption_table import Columns
 from streamdata.export.classes import find_class_level, label_by_folder
 from streamdata.export.folders import is_note, leave_files, list_files
 from streamdata.export.pictures import Picture, is_image, stem_of
@@ -127,7 +128,7 @@ class _FolderFiles:
             rows = Account(table)
             try:
                 listed = read_pictures(self._root / table, (self._root / table).parent, columns, rows, self._encoding)
-            except NoColumns:
+            except NotATable:
                 continue
             for picture in listed:
                 picture.name = self._locate(picture.name, table, by_file_name)

@@ -1,6 +1,5 @@
 """Pictures from a file that lists them: a table, a JSON list, or COCO's captions."""
 
-import json
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
@@ -8,19 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from streamdata.account import Account, Harm, Reason
+from streamdata.columns.json_rows import is_json, read_records
+from streamdata.columns.text_files import NotATable, TextFile
 from streamdata.discovery.splits import split_of_name
 from streamdata.errors import ConfigError
 from streamdata.export.caption_table import (
     Columns,
-    NoColumns,
     TableRow,
     no_columns,
-    read_json_lines,
     read_record,
     read_table,
 )
 from streamdata.export.pictures import Picture, is_image
-from streamdata.formats.text import decode_file
 
 LARGEST_TABLE = 4 << 30
 
@@ -106,34 +104,28 @@ def _add_images(picture: Picture, column: str, cell: Any, table: Path) -> None:
 def _rows_of(table: Path, columns: Columns, encoding: str | None) -> Iterable[TableRow]:
     if table.stat().st_size > LARGEST_TABLE:
         raise ConfigError(f"{table} is past the limit of {LARGEST_TABLE >> 30} GiB.", "Pack it in parts.")
-    text = decode_file(table.read_bytes(), str(table), encoding)
-    if table.suffix.lower() == ".json":
-        return _rows_of_json(text, table, columns)
-    if table.suffix.lower() in (".jsonl", ".ndjson"):
-        return read_json_lines(text, table, columns)
-    return read_table(text, table, columns)
+    with open(table, "rb") as local:
+        file = TextFile.read(local, str(table), encoding)
+    if is_json(file, table.name):
+        return _rows_of_json(file, columns)
+    return read_table(file, columns)
 
 
-def _rows_of_json(text: str, source: Path, columns: Columns) -> Iterator[TableRow]:
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise NoColumns(
-            f"{source} is not JSON: {error}.", "A file with an object on each line is named .jsonl."
-        ) from None
-    if isinstance(document, list):
-        for number, record in enumerate(document):
-            yield from read_record(record, f"{source}, item {number}", columns)
-        return
-    try:
-        yield from _rows_of_coco(document, source)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise NoColumns(
-            f"{source} is not COCO's caption annotations: {error!r}.", "Pass a file such as captions_val2017.json."
-        ) from None
+def _rows_of_json(file: TextFile, columns: Columns) -> Iterator[TableRow]:
+    for where, record in read_records(file):
+        if not {"images", "annotations"} <= record.keys():
+            yield from read_record(record, where, columns)
+            continue
+        try:
+            yield from _rows_of_coco(record, file.shown)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise NotATable(
+                f"{file.shown} is not COCO's caption annotations: {error!r}.",
+                "Pass a file such as captions_val2017.json.",
+            ) from None
 
 
-def _rows_of_coco(document: Any, source: Path) -> Iterator[TableRow]:
+def _rows_of_coco(document: Any, source: str) -> Iterator[TableRow]:
     names: dict[Any, str] = {}
     for image in document["images"]:
         name = image["file_name"].strip()

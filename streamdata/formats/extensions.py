@@ -97,3 +97,8 @@ def images_among(extensions: tuple[str, ...]) -> list[int]:
         if extension[extension.rfind(".") :] in IMAGE_EXTENSIONS:
             numbers[member] = [int(digits) for digits in re.findall("[0-9]{1,18}", extension)]
     return sorted(numbers, key=numbers.__getitem__)
+
+
+def is_table_name(name: str) -> bool:
+    """Tells whether a file is named like a table, compressed or not."""
+    return bool(re.search(r"\.(parquet|csv|tsv|jsonl?|ndjson)(\.(gz|bz2|xz))?$", name.lower()))

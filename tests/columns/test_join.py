@@ -148,7 +148,7 @@ def test_a_table_may_be_many_files_a_url_or_have_numbers_for_keys(data, tmp_path
         ("a.csv", "stem,x\n1,a\n", "stem", "No sample matches .* such as '000000', .* such as '1'"),
         ("a.csv", "id,x\n1,a\n", "stem", "no column 'stem'. Its columns are id, x"),
         ("a.csv", "id,x\n1,a\n", "id", "(?s)no column 'id'.*The columns are shard, stem"),
-        ("a.csv", "stem,x\n000001,a,b\n000002,a\n", "stem", "a.csv cannot be read as a table"),
+        ("a.csv", "stem,x\n000001,a,b\n000002,a\n", "stem", "a.csv, line 2, has more cells than the header"),
         ("a.csv", "", "stem", "a.csv is empty"),
         ("a.parquet", "PAR1 cut off", "stem", "a.parquet cannot be read as a table"),
     ],
