@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -215,7 +216,7 @@ class DelimitedTable:
 
     def _records(self) -> Iterator[tuple[int, int, list[str]]]:
         """Yields the first line, the last line and the cells of each record."""
-        quoting = csv.QUOTE_MINIMAL if self._is_quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self._is_quoted else csv.QUOTE_NONE
         reader = csv.reader(lines_of(self._body), delimiter=self.separator, quoting=quoting, strict=True)
         line = self._first_line
         usual_limit = csv.field_size_limit(2**31 - 1)

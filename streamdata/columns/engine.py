@@ -1,7 +1,11 @@
 """DuckDB, set up to give the same result on every rank, and to load no code."""
 
+import os
 import re
 import shutil
+import signal
+import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -51,10 +55,37 @@ def engine(*, reads_files: bool) -> Iterator[Engine]:
             if not reads_files:
                 connection.sql("SET enable_external_access = false")
             connection.sql("SET lock_configuration = true")
-            try:
+            with _stopped_by_ctrl_c(connection):
                 yield Engine(connection, scratch)
-            finally:
-                connection.interrupt()  # Closing would wait for a query that Ctrl-C has left running.
+
+
+@contextmanager
+def _stopped_by_ctrl_c(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
+    """Has a thread interrupt the running query at Ctrl-C, since DuckDB looks for signals only in some queries."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    reading, writing = socket.socketpair()
+    writing.setblocking(False)
+    usual = signal.set_wakeup_fd(writing.fileno())
+
+    def watch() -> None:
+        while signals := reading.recv(64):
+            if signal.SIGINT in signals:
+                connection.interrupt()
+            if usual >= 0:  # An event loop is waiting for signals too.
+                os.write(usual, signals)
+
+    watcher = threading.Thread(target=watch, name="streamdata-ctrl-c", daemon=True)
+    with reading, writing:
+        watcher.start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(usual)
+            writing.shutdown(socket.SHUT_WR)
+            watcher.join()
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import pyarrow.json
 from streamdata.columns.text_files import BLOCK_BYTES, NotATable, TextFile, lines_of
 from streamdata.columns.text_types import EXACT_IN_FLOAT, column_of_json
 from streamdata.errors import ConfigError
+from streamdata.formats.arrow import as_valid_text
 
 _EXTENSIONS = (".json", ".jsonl", ".ndjson")
 _COMMENTS = re.compile(rb"(?:\s*(?:#|//)[^\r\n]*[\r\n])*\s*")
@@ -111,7 +112,7 @@ def _parsed_by_python(records: Iterator[tuple[str, dict[str, Any]]], shown: str)
         columns = {}
         for name in dict.fromkeys(name for row in rows for name in row):
             column = column_of_json([row.get(name) for row in rows], name, shown)
-            columns[name.encode(errors="replace").decode()] = column
+            columns[as_valid_text(name)] = column
         yield pa.table(columns)
 
 

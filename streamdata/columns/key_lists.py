@@ -19,6 +19,7 @@ from streamdata.errors import ConfigError
 from streamdata.formats import arrow
 from streamdata.formats.extensions import is_table_name
 from streamdata.formats.text import MARK, filled_lines
+from streamdata.formats.values import is_empty
 from streamdata.storage.stored_file import StoredFile
 
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
@@ -34,7 +35,7 @@ def keys_in_memory(keys: Iterable[Any]) -> pa.Table:
     listed = keys.tolist() if hasattr(keys, "tolist") else list(keys)
     if any(isinstance(key, str) and key.endswith("\n") for key in listed):  # They are the lines of a file.
         listed = [_key_in_line(key) if isinstance(key, str) else key for key in listed]
-    filled = [key for key in listed if key not in ("", None) and key == key]  # NaN is not equal to itself.
+    filled = [key for key in listed if key != "" and not is_empty(key)]
     try:
         if all(isinstance(key, Integral) and not isinstance(key, bool) for key in filled):
             return _counted(whole_numbers([int(key) for key in filled]))

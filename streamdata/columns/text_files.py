@@ -55,9 +55,9 @@ class TextFile:
                 for text in _decoded_blocks(data, shown, codec):
                     recoded.write(text.encode(errors="replace"))
                 data = _mapped(recoded)
-        while data[:3] == codecs.BOM_UTF8:
+        while bytes(data[:3]) == codecs.BOM_UTF8:
             data = data[3:]
-        if data[-1:] == b"\x1a":  # Old Windows tools end a file with this.
+        if bytes(data[-1:]) == b"\x1a":  # Old Windows tools end a file with this.
             data = data[:-1]
         return cls(shown, data, scratch)
 

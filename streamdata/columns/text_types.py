@@ -1,7 +1,6 @@
 """The type of a column of a text table. A column is converted only if that loses nothing in any row."""
 
 import json
-import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -10,6 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamdata.errors import ConfigError, warn
+from streamdata.formats.arrow import as_valid_text
+from streamdata.formats.values import is_empty
 
 EXACT_IN_FLOAT = 2**53  # From here on, one float stands for several integers.
 
@@ -72,7 +73,7 @@ def concatenate_json(blocks: Sequence[pa.Table], shown: str) -> pa.Table:
     """Lays blocks of JSON rows end to end. Each key of any row is a column, with one type for all rows."""
     columns = {}
     for name in dict.fromkeys(name for block in blocks for name in block.column_names):
-        pieces = []
+        pieces: list[pa.Array] = []
         for block in blocks:
             is_there = block.schema.get_field_index(name) >= 0
             pieces += block[name].chunks if is_there else [pa.nulls(len(block))]
@@ -87,9 +88,7 @@ def concatenate_json(blocks: Sequence[pa.Table], shown: str) -> pa.Table:
 
 def without_nan(value: Any) -> Any:
     """Returns None for NaN, which Python writes into JSON for a value that pandas lacks."""
-    if isinstance(value, float) and math.isnan(value):
-        return None
-    return value
+    return None if is_empty(value) else value
 
 
 def whole_numbers(values: list[Any]) -> pa.Array:
@@ -159,7 +158,7 @@ def _with_plain_points(values: pa.ChunkedArray, name: str, shown: str, separator
 
 
 def _lists(values: list[Any], name: str, shown: str) -> pa.Array:
-    lists = []
+    lists: list[list[Any]] = []
     for value in values:
         if value is None:
             lists.append([])
@@ -190,7 +189,7 @@ def _as_text(value: Any) -> str | None:
     if value is None:
         return None
     if isinstance(value, str):
-        return value.encode(errors="replace").decode()  # JSON may hold half a surrogate pair.
+        return as_valid_text(value)
     return json.dumps(value)
 
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from streamdata.datasets.blend import Blend
 from streamdata.datasets.keep_list import keep
+from streamdata.datasets.reading import has_source
 from streamdata.datasets.source import Source
 from streamdata.errors import ConfigError, DataError, printable, warn
-from streamdata.formats.sources import look_up
+from streamdata.formats.sources import NAMED_SOURCES, SHADOWED_COLUMNS
 from streamdata.order.hashing import Ints
 from streamdata.shards.bound import MATCHED, OWN_COLUMNS, BoundShard, Joined, JoinFile
 from streamdata.shards.counting import map_over
@@ -256,14 +257,12 @@ def _require_columns(data: Blend | Source, names: Iterable[str]) -> None:
 
 
 def _refuse_clashes(blend: Blend, names: list[str], table: str) -> None:
-    """A joined `text` or `label` is that source, so it also clashes with a member that is."""
     taken = {name.lower() for name in blend.column_names()}
-    for name in {"text", "label"}.intersection(names):
-        for bound in (bound for source in blend.sources for bound in source.probes()):
-            members = bound.shard.entry(0).members
-            if bound.places.of(name) != name and _has_member_for(name, members, bound):
-                taken.add(name)
-    clashes = [name for name in names if name.lower() in taken]
+    probes = [bound for source in blend.sources for bound in source.probes()]
+    clashes = []
+    for name in names:
+        if name.lower() in taken or name == MATCHED or any(_is_hidden(name, bound) for bound in probes):
+            clashes.append(name)
     if clashes:
         raise DataError(
             f"{table} has columns whose names the data has already: {', '.join(clashes)}.",
@@ -272,7 +271,11 @@ def _refuse_clashes(blend: Blend, names: list[str], table: str) -> None:
         )
 
 
-def _has_member_for(source: str, members: tuple[str, ...], bound: BoundShard) -> bool:
-    """JSON does not count: if it had the key, that would be a column."""
-    others = tuple(member for member in members if member.lower() != ".json" or bound.places.of(source))
-    return look_up((source,), others, bound.places).readers[0] is not None
+def _is_hidden(name: str, bound: BoundShard) -> bool:
+    """Tells whether a field of that name would be something other than the joined column."""
+    if name not in NAMED_SOURCES:
+        return f".{name}" in SHADOWED_COLUMNS or name.startswith(".")
+    place = bound.places.of(name)
+    if place:
+        return place != name
+    return f".{name}" in SHADOWED_COLUMNS or has_source((bound, 0), name)

@@ -53,7 +53,12 @@ class Record:
         member, decode = reader
         if isinstance(member, tuple):
             return decode([self.members[one] for one in member], self.key)
-        return decode(self.members[member], self.key)
+        try:
+            return decode(self.members[member], self.key)
+        except MissingFieldError:  # A JSON member without a caption does not hide a joined one.
+            if self.row and source in self.row[0].joined_names:
+                return self._from_column(name_of(source))
+            raise
 
     def decoded_value(self, number: int, source: FieldSource, *, exif_orientation: bool = False) -> Any:
         """Returns the same as `value`, but an image as a PIL image, and a number as Python's."""
@@ -138,7 +143,7 @@ def require_sources(sources: Sequence[str], shards: Sequence[BoundShard]) -> Non
     present: set[str] = set()
     for bound in shards:
         for row in spread(bound.shard.count, _ROWS_TO_SEARCH):
-            if any(_has_source((bound, row), source) for source in sources):
+            if any(has_source((bound, row), source) for source in sources):
                 return
             present.update(bound.shard.entry(row).members, bound.joined_names)
     raise DataError(
@@ -149,7 +154,7 @@ def require_sources(sources: Sequence[str], shards: Sequence[BoundShard]) -> Non
     )
 
 
-def _has_source(row: BoundRow, source: str) -> bool:
+def has_source(row: BoundRow, source: str) -> bool:
     [record] = read_records([row], (source,), by_range=True)
     try:
         record.value(0, source)

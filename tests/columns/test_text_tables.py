@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import duckdb
 import numpy as np
@@ -289,14 +290,32 @@ def test_whole_keys_may_be_lines_with_spaces_or_a_file(data, tmp_path):
         assert contents(data.select_keys(file, encoding="cp1252")) == [1, 2]
 
 
+@pytest.mark.parametrize("name", ["texts", "index", "key", "crop", "image", "images", "text", "label", ".jpg"])
+def test_a_column_that_one_of_our_fields_would_hide_is_a_clash(tmp_path, name):
+    write_tar(tmp_path / "0.tar", [("a.jpg", jpeg()), ("a.json", '{"caption": "old"}'), ("a.cls", "1")])
+    data = open_dataset(tmp_path / "0.tar")
+    table = write(tmp_path / "a.csv", f"stem,{name}\na,new\n")
+    with pytest.raises(DataError, match=f"(?s)has already: {name}.*prefix="):
+        data.join(table, "stem")
+    assert data.join(table, "stem", prefix="new_")[0][f"new_{name}"] == "new"
+
+
+def test_a_joined_caption_serves_where_the_json_members_have_none(tmp_path):
+    write_tar(tmp_path / "0.tar", [("a.jpg", jpeg()), ("a.json", '{"width": 1}')])
+    data = open_dataset(tmp_path / "0.tar").join(write(tmp_path / "a.csv", "stem,text\na,new\n"), "stem")
+    assert data[0]["text"] == "new"
+
+
 def test_ctrl_c_stops_a_query_as_itself():
+    start = time.monotonic()
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
     try:
         with pytest.raises(KeyboardInterrupt), engine(reads_files=False) as duck:
             threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-            duck.rows("SELECT sum(hash(range)) FROM range(1_000_000_000)")
+            duck.rows("SELECT sum(hash(range)) FROM range(2_000_000_000)")
     finally:
         signal.signal(signal.SIGINT, usual)
+    assert time.monotonic() - start < 3
 
 
 def test_the_scratch_files_of_a_killed_join_go_with_the_next(data, tmp_path):
