@@ -21,21 +21,22 @@ from streamdata.storage.stored_file import StoredFile
 class FfcvIndex(ShardIndex):
     """An FFCV file has no stems, so its labels, and any other whole numbers, stand for them."""
 
-    labels_digest = ""
+    def __init__(self, file: StoredFile, count: int, labels: bytes) -> None:
+        super().__init__(file, count, SampleRule())
+        self._stems_digest = digest_of_stems(np.array([count]), labels)
 
     @property
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint(self.labels_digest, digest(self.size, self.count))
+        return Fingerprint(self._stems_digest, digest(self.size, self.count))
 
 
 class FfcvShard(Shard):
     def __init__(self, file: StoredFile) -> None:
-        self.index: FfcvIndex = FfcvIndex(file, UNCOUNTED, SampleRule())
+        self.index = ShardIndex(file, UNCOUNTED, SampleRule())
         self._parsed: FfcvFile | None = None
-        self.index.count = self.contents().samples
         self._field_names = tuple(self.contents().fields)
         labels = [field.cells.tobytes() for field in self.contents().fields.values() if field.kind == Kind.INT]
-        self.index.labels_digest = digest_of_stems(np.array([self.count]), b"".join(labels))
+        self.index = FfcvIndex(file, self.contents().samples, b"".join(labels))
 
     @property
     def typed_members(self) -> tuple[str, ...]:

@@ -226,18 +226,23 @@ def _encode(groups: list[Group], archive: Archive, stamp: Stamp, first_grouping:
     rows = []
     members: list[bytes] = []
     stems = bytearray()
+    each_stem = []
     for stem, own in groups:
         shape = shapes.setdefault(tuple(own), len(shapes))
         shape_of_each.append(shape)
         rows.append(_GROUP.pack(len(stems), len(members), shape))
         for _, offset, size in own.values():
             members.append(_MEMBER.pack(offset, size))
-        stems += stem.encode(errors="surrogateescape")
+        each_stem.append(stem.encode(errors="surrogateescape"))
+        stems += each_stem[-1]
     rows.append(_GROUP.pack(len(stems), len(members), 0))
 
     sizes = np.frombuffer(b"".join(members), np.uint8).reshape(-1, _MEMBER.size)[:, 8:]
     sizes_digest = hashlib.blake2b(stems + sizes.tobytes(), digest_size=8).hexdigest()
-    counts = _count(list(shapes), Counter(shape_of_each))._replace(sizes_digest=sizes_digest)
+    has_image = [image_among(shape) is not None for shape in shapes]
+    of_samples = [stem for stem, shape in zip(each_stem, shape_of_each) if has_image[shape]]
+    stems_digest = digest_of_stems(np.array(list(map(len, of_samples))), b"".join(of_samples))
+    counts = _count(list(shapes), Counter(shape_of_each))._replace(sizes_digest=sizes_digest, stems_digest=stems_digest)
     body = b"".join([*rows, *members, stems])
     sections = {}
     if first_grouping is not None:
@@ -255,8 +260,6 @@ def _encode(groups: list[Group], archive: Archive, stamp: Stamp, first_grouping:
         "plain_names": archive.has_plain_names,
         "checksum": zlib.crc32(body),
     }
-    stems_digest = Table(memoryview(_joined(summary, body, {}, VERSION))).fingerprint().stems
-    summary["counts"] = counts._replace(stems_digest=stems_digest)
     return _joined(summary, body, sections, VERSION)
 
 

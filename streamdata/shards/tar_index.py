@@ -32,8 +32,6 @@ class Claim(NamedTuple):
 
 
 class TarIndex(ShardIndex):
-    _confirmed_for: Stamp | None = None
-
     def __init__(self, file: StoredFile, rule: SampleRule, stored: StoredIndex | None, claim: Claim | None) -> None:
         super().__init__(file, claim.samples if claim else UNCOUNTED, rule)
         self.grouping = rule.grouping
@@ -41,6 +39,7 @@ class TarIndex(ShardIndex):
         self.stored: StoredIndex | None = None
         self._counts: Counts | None = None
         self._table: Table | None = None
+        self._confirmed_for: Stamp | None = None
         if stored and stored.can_serve(file.name, rule):
             row = stored.rows[file.name]
             self.stored = stored

@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import tarfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -142,6 +143,18 @@ def test_a_state_refuses_a_reordered_shard_but_not_a_repaired_or_copied_one(tmp_
     reorder(copy, 1)
     with pytest.raises(DataError, match="another order"):
         Loader(open_dataset(copy), 4).load_state_dict(state)
+
+
+def test_a_state_fits_whether_its_shards_are_counted_by_a_scan_a_side_file_or_a_stored_index(tmp_path):
+    write_tar(tmp_path / "0.tar", [("README.md", "text"), *samples(range(4))])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        states = [Loader(open_dataset(tmp_path), 4).state_dict()]
+        write(tmp_path / "sizes.json", json.dumps({"0.tar": 4}))
+        states.append(Loader(open_dataset(tmp_path), 4).state_dict())
+        main(["index", "--store", str(tmp_path)])
+        states.append(Loader(open_dataset(tmp_path), 4).state_dict())
+    assert states[0] == states[1] == states[2]
 
 
 def test_a_state_does_not_depend_on_what_the_node_has_cached(tmp_path):
