@@ -22,7 +22,7 @@ from streamdata.columns.delimited import DelimitedTable, Wanted
 from streamdata.columns.engine import Engine, cause_of, literal
 from streamdata.columns.json_rows import is_json, read_json_blocks
 from streamdata.columns.text_files import TextFile
-from streamdata.columns.text_types import column_of_cells, concatenate_json
+from streamdata.columns.text_types import Commas, column_of_cells, concatenate_json, use_of_commas
 from streamdata.errors import ConfigError, ShardError
 from streamdata.storage.stored_file import StoredFile
 
@@ -156,8 +156,7 @@ class _Contents:
             tables.append(concatenate_json(self._json_blocks, shown))
         if self.cells:
             cells = pa.concat_tables(self.cells, promote_options="default")
-            separator = ";" if ";" in self._separators else min(self._separators)
-            tables.append(_typed(cells, self._keys, shown, separator))
+            tables.append(_typed(cells, self._keys, shown, use_of_commas(cells, self._separators)))
         return tables
 
     def _read_parquet(self, shown: str, path: Path) -> None:
@@ -191,7 +190,7 @@ class _Contents:
         return _no_key(shown, (absent or self._keys)[0], names)
 
 
-def _typed(cells: pa.Table, keys: Sequence[str], shown: str, separator: str) -> pa.Table:
+def _typed(cells: pa.Table, keys: Sequence[str], shown: str, commas: Commas) -> pa.Table:
     """Converts columns of text. Keys stay text until they meet ours, so that none loses its leading zeros."""
     columns = {}
     for name, column in zip(cells.column_names, cells.columns):
@@ -199,7 +198,7 @@ def _typed(cells: pa.Table, keys: Sequence[str], shown: str, separator: str) -> 
             trimmed = pc.utf8_trim_whitespace(column)
             columns[name] = pc.if_else(pc.equal(trimmed, ""), None, trimmed)
         else:
-            columns[name] = column_of_cells(column, name, shown, separator)
+            columns[name] = column_of_cells(column, name, shown, commas)
     return pa.table(columns)
 
 
@@ -218,7 +217,7 @@ def _partitions(files: Sequence[StoredFile], paths: list[Path], keys: Sequence[s
                 column = columns.setdefault(unquote(name), [None] * len(files))
                 column[number] = None if value in _NO_PARTITION else unquote(value)
     cells = pa.table({name: pa.array(values, pa.string()) for name, values in columns.items()})
-    return _typed(cells, keys, shown, ",")
+    return _typed(cells, keys, shown, Commas.SEPARATE)
 
 
 def _common_schema(schemas: list[tuple[str, pa.Schema]], keys: Sequence[str]) -> pa.Schema:

@@ -1,7 +1,8 @@
 """The type of a column of a text table. A column is converted only if that loses nothing in any row."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from enum import Enum, auto
 from itertools import accumulate
 from typing import Any
 
@@ -23,7 +24,26 @@ _FLOAT = rf"[-+]?(?:(?:{_WHOLE}(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|inf|infinity)"
 _LIKE_A_NUMBER = r"[-+−(]?[$€£]?[.,]?\d[\d.,' \x{a0}\x{202f}]*(?:e[-+]\d+)?[%$€£)]?"
 
 
-def column_of_cells(cells: pa.ChunkedArray, name: str, shown: str, separator: str) -> pa.ChunkedArray:
+class Commas(Enum):
+    """What a table shows of how it uses commas in numbers."""
+
+    SEPARATE = auto()  # They part its cells, so "3,17" is as likely a list as a fraction.
+    UNKNOWN = auto()
+    DECIMAL = auto()  # They are likely to be decimal marks, so "1.200" may be thousands.
+
+
+def use_of_commas(cells: pa.Table, separators: Collection[str]) -> Commas:
+    if ";" in separators:
+        return Commas.DECIMAL
+    if "," in separators:
+        return Commas.SEPARATE
+    for column in cells.columns:
+        if _all_match(column, r"[-+\d.,\s]*") and _any_match(column, r".*,(?:\d\d?|\d{4,})\s*|\s*-?0,.*"):
+            return Commas.DECIMAL
+    return Commas.UNKNOWN
+
+
+def column_of_cells(cells: pa.ChunkedArray, name: str, shown: str, commas: Commas) -> pa.ChunkedArray:
     """Returns the cells of a CSV column as booleans, integers or floats if all are such, and otherwise as they are."""
     if cells.null_count == len(cells):
         return pa.chunked_array([pa.nulls(len(cells))])
@@ -37,7 +57,7 @@ def column_of_cells(cells: pa.ChunkedArray, name: str, shown: str, separator: st
         return pa.chunked_array([pa.nulls(len(cells))]) if is_surely_empty else cells
     if _all_match(values, "true|false"):
         return pc.equal(pc.utf8_lower(values), "true")
-    numbers = _numbers(_with_plain_points(values, name, shown, separator))
+    numbers = _numbers(_with_plain_points(values, name, shown, commas))
     if numbers is not None:
         return numbers
     warn_of_mostly_numbers(values, name, shown)
@@ -137,10 +157,9 @@ def _numbers(values: pa.ChunkedArray) -> pa.ChunkedArray | None:
     return numbers
 
 
-def _with_plain_points(values: pa.ChunkedArray, name: str, shown: str, separator: str) -> pa.ChunkedArray:
+def _with_plain_points(values: pa.ChunkedArray, name: str, shown: str, commas: Commas) -> pa.ChunkedArray:
     """Drops the marks between thousands, and makes a decimal comma a point, if the column fits only one reading."""
-    # A point is taken for a decimal point, except where a semicolon shows a country that may use commas for that.
-    marked = values.filter(pc.match_substring_regex(values, "[.,]" if separator == ";" else ","))
+    marked = values.filter(pc.match_substring_regex(values, "[.,]" if commas == Commas.DECIMAL else ","))
     if not len(marked):
         return values
     has_decimal_points = _all_match(values, rf"{_FLOAT}|[-+]?[1-9]\d{{0,2}}(?:,\d{{3}})+(?:\.\d+)?")
@@ -152,7 +171,7 @@ def _with_plain_points(values: pa.ChunkedArray, name: str, shown: str, separator
         )
     if has_decimal_points:
         return pc.replace_substring(values, ",", "")
-    if has_decimal_commas and separator != ",":  # Between commas, "3,17" is as likely a list.
+    if has_decimal_commas and commas != Commas.SEPARATE:
         return pc.replace_substring(pc.replace_substring(values, ".", ""), ",", ".")
     return values
 

@@ -69,7 +69,7 @@ def passing(data, expression):
     return [int(stem) for stem in data.where(expression).column("stem").to_pylist()]
 
 
-@pytest.mark.filterwarnings("ignore:None of the")
+@pytest.mark.filterwarnings("ignore:None of the", "ignore:.*is read as text")
 @pytest.mark.parametrize("container", [*CONTAINERS, *TEXT_TABLES])
 @settings(max_examples=12)
 @given(draw=st.data())

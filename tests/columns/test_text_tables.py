@@ -123,6 +123,7 @@ def test_quotes_and_spaces_are_read_as_they_were_meant(data, tmp_path, content, 
     [
         ("a.tsv", 'stem\tx\n000000\t"Hi\n000001\tb\n000002\t5"\n', "a quote in line 2 is closed in line 4"),
         ("a.tsv", "stem\tx\n000000\t7\n000001\t1,200\n", "column 'x' has '1,200'"),
+        ("a.tsv", "stem\tx\ty\n000000\t1.200\t0,5\n", "column 'x' has '1.200'"),
         ("a.csv", "stem;x\n000000;7\n000001;1.200\n", "column 'x' has '1.200'"),
         ("a.csv", 'stem,x\n000000,a\n000001,"cut\noff', "line 3, is not valid CSV"),
         ("a.csv", 'stem,x\n000000,"5\\", long"\n', "backslash"),
