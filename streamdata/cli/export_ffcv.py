@@ -49,13 +49,14 @@ def run(args: Namespace) -> Report:
 
 def _source_of(args: Namespace) -> tuple[dict[str, Any], Account]:
     """Returns the arguments that give the export its samples, and the account of what was opened for that."""
-    if args.root or args.registry or args.encoding:
-        data = dataset_of(args)
-        return {"dataset": data}, account_of(data)
     folder = Path(args.dataset[0])
-    if len(args.dataset) == 1 and folder.is_dir() and _holds_loose_images(folder):
+    is_plain_path = not (args.root or args.registry)
+    if is_plain_path and len(args.dataset) == 1 and folder.is_dir() and _holds_loose_images(folder):
         folders = ClassFolders(folder, split=args.split, level=args.class_level)
         return {"dataset": folders}, folders.account
+    if args.encoding or not is_plain_path:
+        data = dataset_of(args)
+        return {"dataset": data}, account_of(data)
     return {"remote": args.dataset, "split": args.split}, Account("The data")
 
 

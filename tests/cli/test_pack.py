@@ -53,6 +53,14 @@ def test_a_table_is_read_however_it_was_saved(run, source, tmp_path, name, table
     assert packed(tmp_path / "out") == [(jpeg(0), CAPTIONS[0]), (jpeg(1), CAPTIONS[1])]
 
 
+def test_a_table_in_another_encoding_is_packed_once_that_is_named(run, source, tmp_path):
+    table = write(source / "t.csv", CSV.encode("cp1252"))
+    refused = run("pack", table, tmp_path / "out")
+    assert "t.csv, line 2, is not UTF-8" in refused.err and "--encoding" in refused.err
+    run("pack", table, tmp_path / "out", "--encoding", "cp1252")
+    assert [text for _, text in packed(tmp_path / "out")] == CAPTIONS
+
+
 def test_quotes_in_a_plain_tsv_swallow_no_row(run, source, tmp_path):
     run(
         "pack",
