@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from streamdata.columns.text_files import BLOCK_BYTES, NotATable, TextFile, lines_of
-from streamdata.columns.text_types import EXACT_IN_FLOAT, column_of_json
+from streamdata.columns.text_types import column_of_records
 from streamdata.errors import ConfigError
 from streamdata.formats.arrow import as_valid_text
+from streamdata.formats.json_types import EXACT_IN_FLOAT
 
 _EXTENSIONS = (".json", ".jsonl", ".ndjson")
 _COMMENTS = re.compile(rb"(?:\s*(?:#|//)[^\r\n]*[\r\n])*\s*")
@@ -111,7 +112,7 @@ def _parsed_by_python(records: Iterator[tuple[str, dict[str, Any]]], shown: str)
     while rows := [record for _, record in islice(records, _ROWS_AT_ONCE)]:
         columns = {}
         for name in dict.fromkeys(name for row in rows for name in row):
-            column = column_of_json([row.get(name) for row in rows], name, shown)
+            column = column_of_records([row.get(name) for row in rows], name, shown)
             columns[as_valid_text(name)] = column
         yield pa.table(columns)
 

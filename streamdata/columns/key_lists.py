@@ -14,10 +14,10 @@ import pyarrow as pa
 from streamdata.columns.engine import engine
 from streamdata.columns.tables import open_table
 from streamdata.columns.text_files import TextFile
-from streamdata.columns.text_types import whole_numbers
 from streamdata.errors import ConfigError
 from streamdata.formats import arrow
 from streamdata.formats.extensions import is_table_name
+from streamdata.formats.json_types import whole_numbers
 from streamdata.formats.text import MARK, filled_lines
 from streamdata.formats.values import is_empty
 from streamdata.storage.stored_file import StoredFile

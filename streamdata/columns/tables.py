@@ -58,6 +58,8 @@ class TableView:
             return values
         if pa.types.is_null(type):
             return pa.nulls(len(values))
+        if isinstance(type, pa.FixedShapeTensorType):
+            return pa.ExtensionArray.from_storage(type, values.cast(type.storage_type))
         return values.cast(type)
 
     def unreadable(self, error: Exception) -> ConfigError:
@@ -306,6 +308,8 @@ def _plain_type(type: pa.DataType) -> pa.DataType:
     """Returns the type without what only says how the values are laid out."""
     if pa.types.is_dictionary(type):
         return _plain_type(type.value_type)
+    if isinstance(type, pa.FixedShapeTensorType):
+        return type
     if isinstance(type, pa.BaseExtensionType):
         return pa.string() if type.extension_name == "arrow.uuid" else _plain_type(type.storage_type)
     if pa.types.is_string_view(type):
@@ -317,6 +321,8 @@ def _plain_type(type: pa.DataType) -> pa.DataType:
 
 def _carrier(type: pa.DataType) -> pa.DataType:
     """Returns a type that holds the same values, and that DuckDB reads without rounding them."""
+    if isinstance(type, pa.FixedShapeTensorType):
+        return _carrier(type.storage_type)
     if pa.types.is_timestamp(type) and type.unit == "ns":
         return pa.timestamp("ns")
     if pa.types.is_time64(type) and type.unit == "ns":

@@ -1,19 +1,15 @@
 """The type of a column of a text table. A column is converted only if that loses nothing in any row."""
 
-import json
 from collections.abc import Collection, Sequence
 from enum import Enum, auto
-from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamdata.errors import ConfigError, warn
-from streamdata.formats.arrow import as_valid_text
+from streamdata.formats.json_types import EXACT_IN_FLOAT, column_of_json
 from streamdata.formats.values import is_empty
-
-EXACT_IN_FLOAT = 2**53  # From here on, one float stands for several integers.
 
 _DIGITS_OF_A_FLOAT = 17
 _SPACES = " \t\xa0"
@@ -64,29 +60,12 @@ def column_of_cells(cells: pa.ChunkedArray, name: str, shown: str, commas: Comma
     return cells
 
 
-def column_of_json(values: list[Any], name: str, shown: str) -> pa.Array:
-    """Returns JSON values as one column. NaN is null, and a single value among lists becomes a list of one."""
-    values = list(map(without_nan, values))
-    kinds = {type(value) for value in values} - {type(None)}
-    if str in kinds and len(kinds) > 1:  # Among other values, an empty text stands for none.
-        values = [None if value == "" else value for value in values]
-        kinds = {type(value) for value in values} - {type(None)}
-    if not kinds:
-        return pa.nulls(len(values))
-    if list in kinds:
-        return _lists(values, name, shown)
-    if dict in kinds:
-        return _structs(values, name, shown)
-    if kinds == {bool}:
-        return pa.array(values, pa.bool_())
-    if kinds == {int}:
-        return whole_numbers(values)
-    if kinds <= {int, float} and all(abs(value) <= EXACT_IN_FLOAT for value in values if isinstance(value, int)):
-        return pa.array(values, pa.float64())
-    texts = pa.array(map(_as_text, values), pa.string())
-    if kinds != {str}:
-        warn_of_mostly_numbers(texts, name, shown)
-    return texts
+def column_of_records(values: list[Any], name: str, shown: str) -> pa.Array:
+    """Returns the values of a key in a JSON table as one column, and warns if a few texts spoil its numbers."""
+    column = column_of_json(values, name, shown)
+    if column.type == pa.string() and not all(isinstance(value, str) or is_empty(value) for value in values):
+        warn_of_mostly_numbers(column, name, shown)
+    return column
 
 
 def concatenate_json(blocks: Sequence[pa.Table], shown: str) -> pa.Table:
@@ -99,26 +78,11 @@ def concatenate_json(blocks: Sequence[pa.Table], shown: str) -> pa.Table:
             pieces += block[name].chunks if is_there else [pa.nulls(len(block))]
         types = {piece.type for piece in pieces} - {pa.null()}
         if len(types) > 1:
-            columns[name] = column_of_json([value for piece in pieces for value in piece.to_pylist()], name, shown)
+            columns[name] = column_of_records([value for piece in pieces for value in piece.to_pylist()], name, shown)
         else:
             type = types.pop() if types else pa.null()
             columns[name] = pa.chunked_array([piece.cast(type) for piece in pieces], type)
     return pa.table(columns)
-
-
-def without_nan(value: Any) -> Any:
-    """Returns None for NaN, which Python writes into JSON for a value that pandas lacks."""
-    return None if is_empty(value) else value
-
-
-def whole_numbers(values: list[Any]) -> pa.Array:
-    """Returns integers as int64, or else as uint64, or else as the text of their digits."""
-    for type in (pa.int64(), pa.uint64()):
-        try:
-            return pa.array(values, type)
-        except (OverflowError, pa.ArrowInvalid):
-            continue
-    return pa.array(map(_as_text, values), pa.string())
 
 
 def warn_of_mostly_numbers(texts: pa.Array | pa.ChunkedArray, name: str, shown: str) -> None:
@@ -174,42 +138,6 @@ def _with_plain_points(values: pa.ChunkedArray, name: str, shown: str, commas: C
     if has_decimal_commas and commas != Commas.SEPARATE:
         return pc.replace_substring(pc.replace_substring(values, ".", ""), ",", ".")
     return values
-
-
-def _lists(values: list[Any], name: str, shown: str) -> pa.Array:
-    lists: list[list[Any]] = []
-    for value in values:
-        if value is None:
-            lists.append([])
-        else:
-            lists.append(value if isinstance(value, list) else [value])
-    items = column_of_json([item for one in lists for item in one], name, shown)
-    offsets = pa.array(accumulate(map(len, lists), initial=0), pa.int32())
-    return pa.ListArray.from_arrays(offsets, items, mask=pa.array([value is None for value in values]))
-
-
-def _structs(values: list[Any], name: str, shown: str) -> pa.Array:
-    for value in values:
-        if not isinstance(value, dict | None):
-            raise ConfigError(
-                f"In {shown}, the column {name!r} holds objects in some rows, and {value!r:.60} in another.",
-                "Give it one kind of value in all rows, or null.",
-            )
-    objects = [value or {} for value in values]
-    keys = list(dict.fromkeys(key for one in objects for key in one))
-    if not keys:
-        return pa.nulls(len(values))
-    fields = [column_of_json([one.get(key) for one in objects], f"{name}.{key}", shown) for key in keys]
-    names = [_as_text(key) for key in keys]
-    return pa.StructArray.from_arrays(fields, names, mask=pa.array([value is None for value in values]))
-
-
-def _as_text(value: Any) -> str | None:
-    if value is None:
-        return None
-    if isinstance(value, str):
-        return as_valid_text(value)
-    return json.dumps(value)
 
 
 def _matches(texts: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:

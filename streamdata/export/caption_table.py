@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from streamdata.columns.delimited import DelimitedTable, Wanted
 from streamdata.columns.text_files import NotATable, TextFile
-from streamdata.columns.text_types import without_nan
 from streamdata.errors import ConfigError
 from streamdata.export.pictures import is_image
+from streamdata.formats.json_types import without_nan
 
 PATH_NAMES = ("path", "filepath", "image_path", "file_name", "filename", "image", "image_name", "img", "file")
 CAPTION_NAMES = ("caption", "captions", "text", "title", "txt", "comment", "description")

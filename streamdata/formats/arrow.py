@@ -12,10 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from streamdata.formats.values import NumberList, is_empty
+from streamdata.formats.values import NumberList
 
 _AS_WRITTEN = pa.struct({"__json__": pa.large_binary()})
-_DEEPEST_TYPE = 32  # Arrow's files and DuckDB take no more than 64 levels.
 _NUMBER_TYPES = {
     pa.from_numpy_dtype(dtype): dtype
     for dtype in map(np.dtype, ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
@@ -79,7 +78,7 @@ def _bytes_of_values(values: pa.Array) -> Iterator[Any]:
     if pa.types.is_struct(type):
         for field in values.flatten():
             yield from _bytes_of_values(field)
-    elif pa.types.is_list(type) or pa.types.is_large_list(type) or pa.types.is_fixed_size_list(type):
+    elif is_list(type):
         yield from _bytes_of_values(pc.list_value_length(values).cast(pa.int64()))
         yield from _bytes_of_values(values.flatten())
     elif pa.types.is_integer(type) or pa.types.is_floating(type):
@@ -96,26 +95,6 @@ def _bytes_of_values(values: pa.Array) -> Iterator[Any]:
 
 def no_columns(rows: int) -> pa.Table:
     return pa.table({"": pa.nulls(rows)}).select([])
-
-
-def array_of(values: list[Any]) -> pa.Array:
-    """Returns values from JSON in the type that holds them all exactly. If there is none, they become texts.
-
-    NaN is empty, and a single value among lists is a list of one.
-    """
-    types = set(map(type, values)) - {type(None)}
-    if float in types:
-        values = [None if is_empty(value) else value for value in values]
-        types = set(map(type, values)) - {type(None)}
-    if list in types and len(types) > 1:
-        values = [value if value is None or isinstance(value, list) else [value] for value in values]
-    if bool not in types or len(types) == 1:  # Arrow would take true for 1.0.
-        for asked in (None, pa.uint64()) if types == {int} else (None,):
-            with suppress(pa.ArrowException, OverflowError, UnicodeError):
-                array = pa.array(values, asked)
-                if _depth(array.type) <= _DEEPEST_TYPE:
-                    return array
-    return pa.array([_as_text(value) for value in values], pa.string())
 
 
 def array_as_written(values: list[Any]) -> pa.Array:
@@ -210,12 +189,6 @@ def kind_of_key(type: pa.DataType) -> str:
     return str(type)
 
 
-def _as_text(value: Any) -> str | None:
-    if value is None:
-        return None
-    return as_valid_text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-
-
 def is_list(type: pa.DataType) -> bool:
     return pa.types.is_list(type) or pa.types.is_large_list(type) or pa.types.is_fixed_size_list(type)
 
@@ -231,15 +204,6 @@ def _has_floats(type: pa.DataType) -> bool:
     if pa.types.is_struct(type):
         return any(_has_floats(field.type) for field in type)
     return pa.types.is_floating(type)
-
-
-def _depth(type: pa.DataType) -> int:
-    depth = 0
-    level = [type]
-    while level:
-        depth += 1
-        level = [parent.field(number).type for parent in level for number in range(parent.num_fields)]
-    return depth
 
 
 def _as_vector(values: pa.Array) -> NDArray[Any] | None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from streamdata.errors import SampleError, warn
 from streamdata.formats import arrow
+from streamdata.formats.json_types import column_of_json
 from streamdata.formats.sources import Places, look_up
 from streamdata.shards.shard import Shard
 from streamdata.storage.derived import derive, derived_path
@@ -27,13 +28,14 @@ class JsonColumns:
 
     def __init__(self, shard: Shard) -> None:
         self._count = shard.count
+        self._shown = shard.file.shown
         path = derived_path("json", shard.file.version, shard.index.rule, shard.index.grouping, shard.encoding)
         self._cached = arrow.open_file(derive(path, lambda file: _write(file, shard))).read_all()
         self.names: list[str] = self._cached["name"].to_pylist()
 
     def typed(self, names: Sequence[str]) -> pa.Table:
         """Returns those of the named columns that the shard has."""
-        columns = {name: arrow.array_of(self._values(name)) for name in names if name in self.names}
+        columns = {name: column_of_json(self._values(name), name, self._shown) for name in names if name in self.names}
         return pa.table(columns) if columns else arrow.no_columns(self._count)
 
     def as_written(self, name: str) -> pa.Table:
