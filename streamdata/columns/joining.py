@@ -225,7 +225,7 @@ def _write_by_shard(out: BinaryIO, result: pa.RecordBatchReader, counts: list[in
 
 
 def _cut(result: pa.RecordBatchReader, counts: list[int]) -> Iterator[pa.RecordBatch]:
-    rest = result.schema.empty_table()
+    rest = arrow.no_rows(result.schema)
     for count in counts:
         while len(rest) < count:
             rest = pa.concat_tables([rest, pa.Table.from_batches([result.read_next_batch()])])

@@ -24,6 +24,7 @@ from streamdata.columns.json_rows import is_json, read_json_blocks
 from streamdata.columns.text_files import TextFile
 from streamdata.columns.text_types import Commas, column_of_cells, concatenate_json, use_of_commas
 from streamdata.errors import ConfigError, ShardError
+from streamdata.formats import arrow
 from streamdata.storage.stored_file import StoredFile
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -271,7 +272,7 @@ def _rewrite(file: _ParquetFile, schema: pa.Schema) -> list[str]:
     """Replaces our link to a file by a copy in the table's types, and returns the names of the copy's columns."""
     copy = file.path.with_suffix(".rewritten")
     try:
-        carried = _carried(file.schema.empty_table(), schema).schema
+        carried = _carried(arrow.no_rows(file.schema), schema).schema
         with pq.ParquetFile(file.path) as parquet, pq.ParquetWriter(copy, carried) as writer:
             for batch in parquet.iter_batches():
                 rows = pa.Table.from_batches([batch]).rename_columns(file.schema.names)

@@ -93,6 +93,11 @@ def _bytes_of_values(values: pa.Array) -> Iterator[Any]:
         yield repr(values.to_pylist()).encode(errors="replace")
 
 
+def no_rows(schema: pa.Schema) -> pa.Table:
+    """`Schema.empty_table` cannot make a column of Arrow's own tensors."""
+    return pa.table([pa.nulls(0, type) for type in schema.types], schema=schema)
+
+
 def no_columns(rows: int) -> pa.Table:
     return pa.table({"": pa.nulls(rows)}).select([])
 
