@@ -61,7 +61,10 @@ class TableView:
             return pa.nulls(len(values))
         if isinstance(type, pa.FixedShapeTensorType):
             return pa.ExtensionArray.from_storage(type, values.cast(type.storage_type))
-        return values.cast(type)
+        try:
+            return values.cast(type)
+        except pa.ArrowNotImplementedError:  # Before version 2, DuckDB gives the nulls within a list as integers.
+            return pa.array(values.to_pylist(), type)
 
     def unreadable(self, error: Exception) -> ConfigError:
         """Returns the error for a query that failed. It names the damaged file, if there is one."""
