@@ -7,7 +7,17 @@ import pytest
 import torch
 from PIL import Image
 
-from streamdata import AspectBuckets, DataError, Field, ImageTransform, Loader, OneOf, RandomResizedCrop, open_dataset
+from streamdata import (
+    AspectBuckets,
+    DataError,
+    DataWarning,
+    Field,
+    ImageTransform,
+    Loader,
+    OneOf,
+    RandomResizedCrop,
+    open_dataset,
+)
 from tests.support.shards import encode, noise, sample, write_tar
 
 COUNTS = [12, 1, 3, 2]
@@ -95,7 +105,8 @@ def test_one_damaged_image_makes_its_sample_bad(tmp_path, transform):
 
 
 def test_a_row_with_no_images_is_no_sample_and_binary_views_open(tmp_path):
-    assert len(write_albums(tmp_path, "plain", [[file_of(0, 0)], [], [file_of(2, 0), None]])) == 2
+    with pytest.warns(DataWarning, match="1 row.* without the bytes of an image"):
+        assert len(write_albums(tmp_path, "plain", [[file_of(0, 0)], [], [file_of(2, 0), None]])) == 2
     if int(pa.__version__.partition(".")[0]) < 21:
         pytest.skip("This pyarrow writes no binary views to Parquet.")
     pq.write_table(pa.table({"image": pa.array([file_of(0, 3)], pa.binary_view())}), tmp_path / "0.parquet")
