@@ -177,11 +177,19 @@ def seconds_to_open(installed_in: str, parent: str, options: dict | None, cache:
 
 
 def show_opening_against(commit: str, root: Path, server: Remote, cache: Path, rounds: int) -> None:
-    versions = [str(ROOT), install(commit, root.parent / "earlier")]
+    """Each release reads an index that it has stored itself."""
+    earlier = install(commit, root.parent / "earlier")
+    for size in SIZES:
+        folder = root / "earlier" / str(size)
+        write_dataset(folder, size)
+        (folder / FILE_NAME).unlink()
+        command = [sys.executable, "-m", "streamdata", "index", "--store", str(folder)]
+        subprocess.run(command, cwd=earlier, check=True, capture_output=True)
     places = {"local": (str(root), None), "S3": ("s3://b", S3.options(server))}
     rows = []
     for place, (parent, options) in places.items():
-        times = [[seconds_to_open(version, parent, options, cache) for version in versions] for _ in range(rounds)]
+        releases = [(str(ROOT), parent), (earlier, f"{parent}/earlier")]
+        times = [[seconds_to_open(*release, options, cache) for release in releases] for _ in range(rounds)]
         now, then = np.median(times, axis=0)
         rows.append([place, f"{now * 1e3:,.0f} ms", f"{then * 1e3:,.0f} ms", f"{now / then:.2f}×", "at most 1.1×"])
     print_table([f"opening {SIZES[1]:,} shards", "now", f"at {commit}", "ratio", "target"], rows)
